@@ -1,0 +1,1 @@
+"""Kernel source files, shipped as package data."""
