@@ -1,0 +1,99 @@
+"""Floating-point formats: their bits, and rounding into them from a wider value."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from tilesweep.emulator.alu.types import Array, Function
+
+ROUNDING_MODES = ("rn", "rz", "rm", "rp")
+
+ROUND_TO_INTEGER: dict[str, Function] = {
+    "rn": np.rint,
+    "rz": np.trunc,
+    "rm": np.floor,
+    "rp": np.ceil,
+    "rna": lambda x: np.trunc(x + np.copysign(0.5, x)),
+}
+
+
+@dataclass(frozen=True)
+class Format:
+    dtype: np.dtype[Any]
+    raw: np.dtype[Any]
+    precision: int  # significant bits, the implicit one included
+    min_exponent: int  # of a normal number
+    largest: float
+    sign_bit: int
+    casts_exactly_from: int  # bytes of the widest float from which `astype` rounds only once
+
+    @classmethod
+    def of(cls, dtype: Any, casts_exactly_from: int, precision: int | None = None) -> "Format":
+        info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+        precision = precision or info.nmant + 1
+        largest = float(info.max) - float(info.max) % 2.0 ** (info.maxexp - precision)
+        raw = np.dtype(f"u{info.bits // 8}")
+        return cls(
+            np.dtype(dtype), raw, precision, info.minexp, largest, 1 << info.bits - 1, casts_exactly_from
+        )
+
+    @property
+    def canonical_nan(self) -> int:
+        return self.sign_bit - 1
+
+    def widen(self, bits: Array) -> Array:
+        return bits.view(self.dtype).astype(np.float64, copy=False)
+
+    def round(self, values: Array, mode: str) -> Array:
+        """The bits of `values`, rounded once."""
+        if values.dtype == self.dtype and self.casts_exactly_from:
+            return values.view(self.raw)
+        if mode == "rn" and values.itemsize <= self.casts_exactly_from:
+            return values.astype(self.dtype).view(self.raw)
+        values = values.astype(np.float64, copy=False)
+        last_place = np.maximum(np.frexp(values)[1], self.min_exponent + 1) - self.precision
+        rounded = np.ldexp(ROUND_TO_INTEGER[mode](np.ldexp(values, -last_place)), last_place)
+        # Only a mode that rounds away from zero on that side takes a finite value to infinity.
+        lowest = -self.largest if mode in ("rz", "rp") else -np.inf
+        highest = self.largest if mode in ("rz", "rm") else np.inf
+        rounded = np.where(np.isinf(values), values, rounded.clip(lowest, highest))
+        return rounded.astype(self.dtype).view(self.raw)
+
+    def is_nan(self, bits: Array) -> Array:
+        nan: Array = np.isnan(bits.view(self.dtype))
+        return nan
+
+    def flush(self, bits: Array) -> Array:
+        """`.ftz`: a subnormal becomes a zero of the same sign."""
+        exponent_mask = self.sign_bit - (1 << self.precision - 1)
+        return np.where(bits & exponent_mask, bits, bits & self.sign_bit)
+
+    def saturate(self, bits: Array) -> Array:
+        """`.sat`: clamps to [+0, 1], with NaN going to +0."""
+        values = self.widen(bits)
+        return np.where(values > 0, np.minimum(values, 1), 0).astype(self.dtype).view(self.raw)
+
+    def relu(self, bits: Array) -> Array:
+        return np.where(self.is_nan(bits), self.canonical_nan, bits * (bits < self.sign_bit))
+
+
+FORMATS = {
+    "f64": Format.of(np.float64, 8),
+    "f32": Format.of(np.float32, 8),
+    "tf32": Format.of(np.float32, 0, precision=11),
+    "f16": Format.of(np.float16, 8),
+    # ml_dtypes casts a double by way of a float, which rounds twice.
+    "bf16": Format.of(ml_dtypes.bfloat16, 4),
+    "e4m3": Format.of(ml_dtypes.float8_e4m3fn, 4),
+    "e5m2": Format.of(ml_dtypes.float8_e5m2, 4),
+}
+
+
+def then(function: Function, step: Function) -> Function:
+    return lambda *operands: step(function(*operands))
+
+
+def flushing_inputs(function: Function, form: Format) -> Function:
+    return lambda *operands: function(*map(form.flush, operands))
