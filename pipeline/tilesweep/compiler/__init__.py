@@ -1,0 +1,1 @@
+"""Internal: the compilers, the build cache and resource reports."""

@@ -1,0 +1,125 @@
+"""CUDA source to PTX and cubin through NVRTC, with no GPU or driver."""
+
+import functools
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tilesweep.compiler import cache
+from tilesweep.compiler.binary import CudaBinary
+from tilesweep.compiler.includes import header_digests
+from tilesweep.errors import BuildError
+
+# --no-cache: beside a driver, NVRTC may otherwise skip ptxas, and with it the resource report.
+_ALWAYS = ("-lineinfo", "--ptxas-options=-v", "--no-cache")
+
+
+def compile_cuda(
+    source: str,
+    entries: Sequence[str] = (),
+    arch: str = "sm_80",
+    options: Sequence[str] = (),
+    include_dirs: Sequence[str] = (),
+    filename: str = "kernel.cu",
+) -> CudaBinary:
+    """Compile, or load from the cache. An entry is a kernel's name or a template instantiation."""
+    flags = [f"--gpu-architecture={arch}", *_ALWAYS, *options]
+    if not any(option.startswith(("-std", "--std")) for option in options):
+        flags.append("-std=c++17")
+    flags += [f"-I{folder}" for folder in (*include_dirs, *toolkit_include_dirs())]
+    headers = header_digests(source, [str(folder) for folder in include_dirs], options)
+    key = cache.digest(source, list(entries), flags, filename, headers, _library_identity())
+    parts = cache.load(key)
+    cached = parts is not None
+    if parts is None:
+        parts = _compile(source, entries, flags, filename)
+        cache.store(key, parts)
+    return CudaBinary(
+        ptx=parts["ptx"].decode(),
+        cubin=parts["cubin"],
+        log=parts["log"].decode(),
+        lowered=json.loads(parts["lowered"]),
+        compiler=version(),
+        cached=cached,
+    )
+
+
+@functools.cache
+def version() -> str:
+    major, minor = _checked(_nvrtc().nvrtcVersion())
+    return f"NVRTC {major}.{minor}"
+
+
+@functools.cache
+def toolkit_include_dirs() -> tuple[str, ...]:
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    found = (find_nvidia_header_directory(library) for library in ("cudart", "cccl"))
+    return tuple(dict.fromkeys(folder for folder in found if folder))
+
+
+@functools.cache
+def _library() -> Path:
+    from cuda.pathfinder import DynamicLibNotFoundError, load_nvidia_dynamic_lib
+
+    try:
+        return Path(load_nvidia_dynamic_lib("nvrtc").abs_path)
+    except DynamicLibNotFoundError as error:
+        raise BuildError("NVRTC is not installed: pip install nvidia-cuda-nvrtc") from error
+
+
+def _nvrtc() -> Any:
+    _library()
+    from cuda.bindings import nvrtc
+
+    return nvrtc
+
+
+def _library_identity() -> tuple[str, int]:
+    """NVRTC reports no patch level, so the size of its library tells patch releases apart."""
+    return version(), _library().stat().st_size
+
+
+def _checked(returned: tuple[Any, ...]) -> tuple[Any, ...]:
+    status, *values = returned
+    if status != 0:
+        raise BuildError(f"NVRTC failed: {status.name}")
+    return tuple(values)
+
+
+def _compile(source: str, entries: Sequence[str], flags: Sequence[str], filename: str) -> dict[str, bytes]:
+    nvrtc = _nvrtc()
+    (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), filename.encode(), 0, [], []))
+
+    def fetch(size_of: Any, get: Any) -> bytes:
+        content = bytearray(*_checked(size_of(program)))
+        _checked(get(program, content))
+        return bytes(content)
+
+    try:
+        for entry in entries:
+            _checked(nvrtc.nvrtcAddNameExpression(program, entry.encode()))
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+        log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        text = log.rstrip(b"\0").decode(errors="replace")
+        if status != 0:
+            raise BuildError(first_error(text) or f"NVRTC failed: {status.name}", text)
+        lowered = {
+            entry: _checked(nvrtc.nvrtcGetLoweredName(program, entry.encode()))[0].decode()
+            for entry in entries
+        }
+        return {
+            "ptx": fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0"),
+            "cubin": fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
+            "log": text.encode(),
+            "lowered": json.dumps(lowered).encode(),
+        }
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def first_error(log: str) -> str:
+    found = re.search(r"^.*\b(error|fatal)\b.*$", log, re.MULTILINE)
+    return found[0].strip() if found else ""
