@@ -1,0 +1,198 @@
+"""Oracles compiled by Triton, which needs neither a GPU nor PyTorch for that."""
+
+from dataclasses import replace
+from functools import partial
+
+import ml_dtypes
+import numpy as np
+
+import tilesweep.emulator as emulator
+from support.samples import references
+from support.samples.case import Case, Launch, assert_equal, integers, mapping, normal, product, unwritten
+from tilesweep.compiler.cache import cache_root
+
+DTYPES = {
+    "fp16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "fp32": np.float32,
+    "fp8e4nv": ml_dtypes.float8_e4m3fn,
+    "i8": np.int8,
+    "i32": np.int32,
+}
+
+
+def _compile(kernel, capability, types, constants, unaligned=(), **options):
+    """`types` are those of the leading parameters; all but the `unaligned` are multiples of 16."""
+    # Imported late, so that listing the cases needs no Triton and building one fails without it.
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    from support.oracles import triton_kernels
+
+    function = getattr(triton_kernels, kernel)
+    signature = dict(zip(function.arg_names, types + ["constexpr"] * len(constants), strict=True))
+    hints = {
+        (index,): [["tt.divisibility", 16]]
+        for index, each in enumerate(types)
+        if function.arg_names[index] not in unaligned and not each.startswith("tensordesc")
+    }
+    with triton.knobs.cache.scope():
+        triton.knobs.cache.dir = str(cache_root() / "triton")
+        source = ASTSource(function, signature, constants, hints)
+        return triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+
+
+def _case(name, compiled, launch):
+    metadata = compiled.metadata
+    assert metadata.global_scratch_size == metadata.profile_scratch_size == 0
+    launch = replace(
+        launch,
+        block=(32 * metadata.num_warps,),
+        shared_bytes=metadata.shared,
+        # Every kernel ends with pointers to those two scratch buffers.
+        arguments=lambda make=launch.arguments: (*make(), np.uint64(0), np.uint64(0)),
+    )
+    arch = {80: "sm_80", 90: "sm_90a"}[metadata.target.arch]
+    ptx, cubin = compiled.asm["ptx"], compiled.asm["cubin"]
+    return Case(name=name, entry=metadata.name, arch=arch, ptx=ptx, cubin=cubin, **vars(launch))
+
+
+def _descriptors(compiled, *arrays):
+    """Each descriptor is five parameters: the map, two sizes and two strides."""
+    for array, layout in zip(arrays, compiled.metadata.tensordesc_meta, strict=True):
+        swizzle = (0, 32, 64, 128)[layout["swizzle"]]
+        yield emulator.TensorMap(array, tuple(layout["block_size"]), swizzle=swizzle)
+        yield from map(np.int32, array.shape)
+        yield from (np.int64(stride // array.itemsize) for stride in array.strides)
+
+
+def _grid(shape, tile):
+    return tuple(-(-size // step) for size, step in zip(shape[:2], tile[:2], strict=True))
+
+
+def _operands(dtype, out, shape, a_layout, b_layout):
+    sizes = dict(zip("mnk", shape, strict=True))
+    a, b = (
+        integers([sizes[axis] for axis in layout], DTYPES[dtype], seed=seed)
+        for seed, layout in enumerate((a_layout, b_layout))
+    )
+    return a, b, unwritten(shape[:2], DTYPES[out])
+
+
+def _check_matmul(a_layout, b_layout, a, b, c, *_):
+    assert_equal(c, product(a if a_layout == "mk" else a.T, b if b_layout == "kn" else b.T))
+
+
+def _matmul(name, capability, dtype, out, b_layout, tile, shape=(144, 80, 208), a_layout="mk", **options):
+    constants = dict(zip(("BM", "BN", "BK"), tile, strict=True), A_KM=a_layout == "km", B_KN=b_layout == "kn")
+    types = [f"*{dtype}", f"*{dtype}", f"*{out}", "i32", "i32", "i32"]
+    unaligned = [axis for axis, size in zip("mnk", shape, strict=True) if size % 16]
+    compiled = _compile("matmul", capability, types, constants, unaligned, **options)
+
+    def arguments():
+        return *_operands(dtype, out, shape, a_layout, b_layout), *map(np.int32, shape)
+
+    check = partial(_check_matmul, a_layout, b_layout)
+    return _case(name, compiled, Launch(_grid(shape, tile), (), arguments, check))
+
+
+def _matmul_tma(name, dtype, b_layout, tile, shape=(200, 136, 328), **options):
+    bm, bn, bk = tile
+    boxes = [(bm, bk), (bk, bn) if b_layout == "kn" else (bn, bk), (bm, bn)]
+    types = [f"tensordesc<{dtype}[{rows}, {columns}]>" for rows, columns in boxes] + ["i32"]
+    constants = {"BM": bm, "BN": bn, "BK": bk, "B_KN": b_layout == "kn"}
+    compiled = _compile("matmul_tma", 90, types, constants, ["k"], **options)
+
+    def arguments():
+        return *_descriptors(compiled, *_operands(dtype, dtype, shape, "mk", b_layout)), np.int32(shape[2])
+
+    def check(*arguments):
+        _check_matmul("mk", b_layout, *(tensor_map.array for tensor_map in arguments[:15:5]))
+
+    return _case(name, compiled, Launch(_grid(shape, tile), (), arguments, check))
+
+
+def _transpose_tma(name, tile, shape=(72, 136)):
+    types = [f"tensordesc<fp16[{rows}, {columns}]>" for rows, columns in (tile, tile[::-1])]
+    compiled = _compile("transpose_tma", 90, types, {"ROWS": tile[0], "COLUMNS": tile[1]})
+
+    def arguments():
+        source = integers(shape, np.float16, -1000, 1000)
+        return tuple(_descriptors(compiled, source, unwritten(shape[::-1], np.float16)))
+
+    def check(*arguments):
+        assert_equal(arguments[5].array, arguments[0].array.T + 1)
+
+    return _case(name, compiled, Launch(_grid(shape, tile), (), arguments, check))
+
+
+def _chained_matmul(name, capability, size=64):
+    compiled = _compile("chained_matmul", capability, ["*fp16"] * 3 + ["*fp32"], {"SIZE": size})
+
+    def arguments():
+        return *(integers((size, size), np.float16, seed=seed) for seed in range(3)), unwritten((size, size))
+
+    def check(a, b, c, out, *_):
+        assert_equal(out, product(product(a, b), c))
+
+    return _case(name, compiled, Launch((1,), (), arguments, check))
+
+
+def _row_wise(name, kernel, reference, make=normal, tolerance=None, shape=(5, 781)):
+    compiled = _compile(kernel, 80, ["*fp32", "*fp32", "i32"], {"BLOCK": 1024}, ["width"])
+    launch = mapping(
+        shape[:1], (), partial(make, shape, np.float32), reference, shape[1], tolerance=tolerance
+    )
+    return _case(name, compiled, launch)
+
+
+def _builders():
+    for capability in (80, 90):
+        matmul = partial(_matmul, capability=capability, tile=(64, 64, 32), num_stages=3)
+        half = partial(matmul, dtype="fp16", out="fp16")
+        prefix = f"sm{capability}"
+        for layout in ("nk", "kn"):
+            for depth in (16, 32, 64):  # rows of 32, 64 and 128 bytes, each with its own swizzle
+                yield (
+                    f"{prefix}_f16_{layout}_bk{depth}",
+                    partial(half, b_layout=layout, tile=(64, depth, depth)),
+                )
+            yield f"{prefix}_bf16_{layout}", partial(matmul, dtype="bf16", out="fp32", b_layout=layout)
+            yield f"{prefix}_tf32_{layout}", partial(matmul, dtype="fp32", out="fp32", b_layout=layout)
+            yield (
+                f"{prefix}_i8_{layout}",
+                partial(matmul, dtype="i8", out="i32", b_layout=layout, tile=(64, 64, 64)),
+            )
+        yield f"{prefix}_f16_ragged", partial(half, b_layout="kn", shape=(67, 75, 101))
+        yield f"{prefix}_f16_transposed_a", partial(half, a_layout="km", b_layout="nk")
+        yield (
+            f"{prefix}_f16_8_warps",
+            partial(half, b_layout="kn", tile=(128, 128, 64), shape=(144, 144, 272), num_warps=8),
+        )
+        yield f"{prefix}_chained", partial(_chained_matmul, capability=capability)
+    yield (
+        "sm90_e4m3",
+        partial(_matmul, capability=90, dtype="fp8e4nv", out="fp32", b_layout="nk", tile=(64, 64, 64)),
+    )
+    for depth in (16, 32, 64):
+        yield (
+            f"sm90_tma_f16_bk{depth}",
+            partial(_matmul_tma, dtype="fp16", b_layout="nk", tile=(64, 64, depth)),
+        )
+        yield f"sm90_tma_transpose_{depth}", partial(_transpose_tma, tile=(32, depth))
+    yield (
+        "sm90_tma_bf16_kn",
+        partial(_matmul_tma, dtype="bf16", b_layout="kn", tile=(128, 128, 64), num_warps=8),
+    )
+    yield "sm90_tma_tf32", partial(_matmul_tma, dtype="fp32", b_layout="nk", tile=(64, 64, 32))
+    yield "softmax", partial(_row_wise, kernel="softmax", reference=references.softmax, tolerance=1e-5)
+    yield (
+        "layer_norm",
+        partial(_row_wise, kernel="layer_norm", reference=references.layer_norm, tolerance=1e-5),
+    )
+    yield "scan", partial(_row_wise, kernel="scan", reference=references.scan, make=integers)
+    yield "sort", partial(_row_wise, kernel="sort", reference=np.sort)
+
+
+BUILDERS = {f"triton_{name}": build for name, build in _builders()}
