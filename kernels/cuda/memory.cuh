@@ -1,0 +1,81 @@
+// Loads, copies and prefetches, with edge guards in either form: a branch or a predicate.
+#pragma once
+
+#include "types.cuh"
+
+namespace tilesweep {
+
+extern __shared__ __align__(16) u8 dynamic_shared[];
+
+TS_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+TS_DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// N read-only elements of global memory if `inside`, else zeros. Outside, the address is never used.
+template <bool kPredicate, int N, class T>
+TS_DEVICE Vec<T, N> load_or_zero(const T* from, bool inside) {
+  constexpr int kBytes = sizeof(T) * N;
+  union {
+    Vec<T, N> values;
+    u32 words[ceil_div(kBytes, 4)] = {};
+  } loaded;
+  u32* const w = loaded.words;
+#define TS_IF_INSIDE(flag, load) "{.reg .pred p; setp.ne.u32 p, " flag ", 0; @p ld.global.nc." load ";}"
+  if constexpr (!kPredicate) {
+    if (inside) loaded.values = load_vec<N>(from);
+  } else if constexpr (kBytes == 16) {
+    asm(TS_IF_INSIDE("%5", "v4.u32 {%0, %1, %2, %3}, [%4]")
+        : "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3])
+        : "l"(from), "r"(u32(inside)));
+  } else if constexpr (kBytes == 8) {
+    asm(TS_IF_INSIDE("%3", "v2.u32 {%0, %1}, [%2]") : "+r"(w[0]), "+r"(w[1]) : "l"(from), "r"(u32(inside)));
+  } else if constexpr (kBytes == 4) {
+    asm(TS_IF_INSIDE("%2", "u32 %0, [%1]") : "+r"(w[0]) : "l"(from), "r"(u32(inside)));
+  } else if constexpr (kBytes == 2) {
+    asm(TS_IF_INSIDE("%2", "u16 %0, [%1]") : "+r"(w[0]) : "l"(from), "r"(u32(inside)));
+  } else {
+    static_assert(kBytes == 1, "one load is 1, 2, 4, 8 or 16 bytes");
+    asm(TS_IF_INSIDE("%2", "u8 %0, [%1]") : "+r"(w[0]) : "l"(from), "r"(u32(inside)));
+  }
+#undef TS_IF_INSIDE
+  return loaded.values;
+}
+
+// Copies kBytes from global to shared memory, of which all but `source_bytes` are zeros.
+template <int kBytes>
+TS_DEVICE void copy_async(void* to, const void* from, u32 source_bytes) {
+  static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16, "cp.async moves 4, 8 or 16 bytes");
+  // Only a 16-byte copy may bypass L1.
+  if constexpr (kBytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(source_bytes));
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(source_bytes), "n"(kBytes));
+  }
+}
+
+TS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
+
+// Waits until at most kPending of this thread's groups are in flight. Other threads also need a barrier.
+template <int kPending>
+TS_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// N elements from global to shared memory if `inside`, else zeros; asynchronously where cp.async can.
+template <bool kPredicate, int N, class T>
+TS_DEVICE void copy_or_zero(T* to, const T* from, bool inside) {
+  constexpr int kBytes = sizeof(T) * N;
+  if constexpr (kBytes < 4) {
+    store_vec(to, load_or_zero<kPredicate, N>(from, inside));
+  } else if constexpr (kPredicate) {
+    copy_async<kBytes>(to, from, inside ? kBytes : 0);
+  } else if (inside) {
+    copy_async<kBytes>(to, from, kBytes);
+  } else {
+    store_vec(to, Vec<T, N>{});
+  }
+}
+
+}  // namespace tilesweep

@@ -1,0 +1,80 @@
+// The tiling, and which stages of the output a block computes. `TileMap` is the host's side of this.
+#pragma once
+
+#include "types.cuh"
+
+namespace tilesweep {
+
+struct Shape {
+  int m, n, k, batch;
+};
+
+template <int M, int N, int K>
+struct Size {
+  static constexpr int m = M, n = N, k = K;
+};
+
+// The global partition's third size counts batches.
+template <class TileSize, class PartitionSize, class StageSize, class GlobalPartitionSize>
+struct Tiling {
+  using Tile = TileSize;
+  using Partition = PartitionSize;
+  using Stage = StageSize;
+  using Global = GlobalPartitionSize;
+  static_assert(Stage::k == 1, "a stage is one partition deep");
+
+  // In elements.
+  static constexpr int kWorkerM = Partition::m * Tile::m, kWorkerN = Partition::n * Tile::n;
+  static constexpr int kStageM = Stage::m * kWorkerM, kStageN = Stage::n * kWorkerN;
+  static constexpr int kStageK = Partition::k * Tile::k;
+};
+
+// One stage-sized piece of the output, and the part of K to sum for it.
+struct Work {
+  int batch, row, col;
+  int slice, k_begin, k_end;  // k_begin is a whole number of K steps; a slice may be empty
+};
+
+struct TilePlace {
+  int row, col;
+};
+
+// Tiles are numbered in vertical bands kBand wide, each walked row by row, so that the blocks that run
+// together share operands in L2. The last band may be narrower. 0 is one band across the whole output.
+template <int kBand>
+TS_DEVICE TilePlace place_tile(u32 number, u32 down, u32 across) {
+  const u32 band = kBand == 0 ? across : min(u32(kBand), across);
+  const u32 first = kBand == 0 ? 0 : number / (band * down) * band;
+  const u32 width = min(band, across - first);
+  const u32 within = number - first * down;
+  return {int(within / width), int(first + within % width)};
+}
+
+// Calls body(Work) for each stage of the global partition that has this place in the grid.
+template <class C, class Body>
+TS_DEVICE void for_each_stage(const Shape& shape, uint3 block, Body body) {
+  using T = typename C::Tiles;
+  using G = typename T::Global;
+  constexpr int kRows = G::m * T::kStageM, kCols = G::n * T::kStageN;
+  const TilePlace tile = place_tile<C::kBand>(block.x, ceil_div(shape.m, kRows), ceil_div(shape.n, kCols));
+
+  // Slices differ by at most one K step.
+  const int slice = C::kSlices == 1 ? 0 : block.z;
+  const u32 steps = ceil_div(shape.k, T::kStageK);
+  const auto first_step = [&](u32 s) { return s * (steps / C::kSlices) + min(s, steps % C::kSlices); };
+  const int k_begin = first_step(slice) * T::kStageK;
+  const int k_end = C::kSlices == 1 ? shape.k : min(shape.k, int(first_step(slice + 1) * T::kStageK));
+
+  constexpr int kStages = G::k * G::m * G::n;
+#pragma unroll 1
+  for (int i = 0; i < kStages; ++i) {
+    const int batch = block.y * G::k + i / (G::m * G::n);
+    const int row = tile.row * kRows + i / G::n % G::m * T::kStageM;
+    const int col = tile.col * kCols + i % G::n * T::kStageN;
+    if (kStages == 1 || (batch < shape.batch && row < shape.m && col < shape.n)) {
+      body(Work{batch, row, col, slice, k_begin, k_end});
+    }
+  }
+}
+
+}  // namespace tilesweep

@@ -1,0 +1,1 @@
+"""Internal: the Hydra schema, and the step from a composed config to requests."""

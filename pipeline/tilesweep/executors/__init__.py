@@ -1,0 +1,1 @@
+"""Internal: what runs a plan. Executors live in worker processes, which can be killed."""

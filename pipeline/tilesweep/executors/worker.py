@@ -1,0 +1,125 @@
+"""A process that runs functions for its parent, and that can be killed and replaced.
+
+It is started afresh, never forked: CUDA does not survive a fork. Unlike multiprocessing's spawn it does not
+import the caller's main module, so scripts need no `__main__` guard.
+"""
+
+import atexit
+import os
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+
+
+class WorkerTimeout(Exception):
+    """The call outlasted its limit, and the worker was killed."""
+
+
+class WorkerDied(Exception):
+    """The worker's process ended during a call."""
+
+
+class Worker:
+    def __init__(self, environment: Mapping[str, str] | None = None) -> None:
+        self._environment = dict(environment or {})
+        self._process: subprocess.Popen[bytes] | None = None
+        self._connection: Connection | None = None
+        self._lock = threading.RLock()
+
+    def start(self) -> Connection:
+        """Start the process unless it is running, without waiting for its imports."""
+        with self._lock:
+            if self._process is None or self._connection is None or self._process.poll() is not None:
+                self.stop()
+                self._connection, theirs = Pipe()
+                search_path = os.pathsep.join(path or os.curdir for path in sys.path)
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                    stdin=subprocess.PIPE,
+                    pass_fds=[theirs.fileno()],
+                    env={**os.environ, "PYTHONPATH": search_path, **self._environment},
+                )
+                theirs.close()
+            return self._connection
+
+    def call(self, function: Callable[..., _T], *args: Any, timeout: float) -> _T:
+        """Return or raise what `function(*args)` does. All of them must pickle."""
+        with self._lock:
+            connection = self.start()
+            try:
+                connection.send((function, args))
+                if not connection.poll(timeout):
+                    raise WorkerTimeout(f"no answer in {timeout:g} s")
+                succeeded, outcome = connection.recv()
+            except (EOFError, ConnectionError):
+                raise WorkerDied(f"the worker {_describe_exit(self.stop())}") from None
+            except BaseException:  # a timeout or Ctrl-C: a late answer must not reach the next call
+                self.stop()
+                raise
+        if not succeeded:
+            raise outcome
+        result: _T = outcome
+        return result
+
+    def stop(self) -> int | None:
+        """Kill the process and give its exit status. The next call starts another."""
+        process, connection, self._process, self._connection = self._process, self._connection, None, None
+        if process is not None:
+            process.kill()
+            process.communicate()
+        if connection is not None:
+            connection.close()
+        return process.returncode if process else None
+
+
+_workers: dict[str, Worker] = {}
+os.register_at_fork(after_in_child=_workers.clear)
+
+
+def worker(name: str, environment: Mapping[str, str] | None = None) -> Worker:
+    """This process's worker of that name. It stays warm between runs."""
+    return _workers.setdefault(name, Worker(environment))
+
+
+@atexit.register
+def stop_workers() -> None:
+    for each in _workers.values():
+        each.stop()
+
+
+def _describe_exit(status: int | None) -> str:
+    if status is not None and status < 0:
+        return f"was killed by {signal.Signals(-status).name}"
+    return f"ended with exit status {status}"
+
+
+def _exit_with_parent() -> None:
+    """Standard input closes when the parent ends, however it ends, even while a kernel is stuck."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+def _serve(connection: Connection) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    while True:
+        try:
+            function, args = connection.recv()
+        except (EOFError, ConnectionError):
+            return
+        try:
+            connection.send((True, function(*args)))
+        except Exception as error:
+            error.add_note(f"In the worker:\n{traceback.format_exc()}")
+            connection.send((False, error))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

@@ -1,0 +1,1 @@
+"""DynKernel declarations, and the choice between them."""

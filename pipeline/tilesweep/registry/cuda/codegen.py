@@ -1,0 +1,78 @@
+"""The few lines of C++ that Python writes: a config struct, the fused steps, and the entry points."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple, dataclass
+
+from tilesweep.registry.sources import step_call
+from tilesweep.spec.buffers import Argument, Pointer
+from tilesweep.spec.epilogue import Extent, operand_names
+from tilesweep.spec.problem import Problem
+from tilesweep.spec.tiling import TilingScheme
+
+# A name in a config struct is a constant (int or bool) or a type (str).
+Members = Mapping[str, int | bool | str]
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One parameter of an entry with the argument that it gets, so that the two cannot disagree."""
+
+    declaration: str
+    argument: Argument
+
+
+def reads(element: str, buffer: str) -> Parameter:
+    return Parameter(f"const {element}* __restrict__ {buffer}", Pointer(buffer))
+
+
+def writes(element: str, buffer: str) -> Parameter:
+    return Parameter(f"{element}* {buffer}", Pointer(buffer))
+
+
+def tiling_type(tiling: TilingScheme) -> str:
+    return "Tiling<{}>".format(", ".join("Size<{}, {}, {}>".format(*level) for level in astuple(tiling)))
+
+
+def config_struct(members: Members) -> str:
+    def line(name: str, value: int | bool | str) -> str:
+        if isinstance(value, str):
+            return f"  using {name} = {value};\n"
+        return f"  static constexpr {type(value).__name__} {name} = {str(value).lower()};\n"
+
+    return f"struct Config {{\n{''.join(line(*member) for member in members.items())}}};\n"
+
+
+def step_operands(problem: Problem, steps: range) -> dict[str, Extent]:
+    """The buffers that these steps of the epilogue read."""
+    names = {name for index in steps for name in operand_names(index, problem.epilogue[index])}
+    return {name: extent for name, extent in problem.operands().items() if name in names}
+
+
+def steps_struct(name: str, problem: Problem, steps: range) -> str:
+    """The `Steps` of a Sink."""
+    operands = step_operands(problem, steps)
+    fetch = {
+        Extent.ROW: "{0}[span.row]",
+        Extent.COL: "span.load({0} + span.col)",
+        Extent.MATRIX: "span.load({0} + span.offset)",
+    }
+    lines = [f"struct {name} {{"]
+    lines += [f"  const {problem.operand_dtype}* {operand};" for operand in operands]
+    lines += ["  template <int N>"]
+    lines += [f"  TS_DEVICE void apply(Vec<{problem.accumulator}, N>& c, const Span<N>& span) const {{"]
+    lines += [f"    const auto {o}_here = {fetch[extent].format(o)};" for o, extent in operands.items()]
+    lines += ["#pragma unroll", "    for (int i = 0; i < N; ++i) {"]
+    for index in steps:
+        step = problem.epilogue[index]
+        values = [
+            f"widen({operand}_here{'' if operands[operand] is Extent.ROW else '.at[i]'})"
+            for operand in operand_names(index, step)
+        ]
+        lines.append(f"      c.at[i] = {step_call(step, problem.accumulator, 'c.at[i]', values)};")
+    return "\n".join([*lines, "    }", "  }", "};", ""])
+
+
+def entry(name: str, attributes: str, parameters: Sequence[Parameter], body: Sequence[str]) -> str:
+    declarations = ",\n    ".join(parameter.declaration for parameter in parameters)
+    statements = "".join(f"  {statement}\n" for statement in body)
+    return f'extern "C" __global__ void {attributes} {name}(\n    {declarations}) {{\n{statements}}}\n'

@@ -1,0 +1,162 @@
+"""DynKernel: the one declaration of a kernel, which drives selection, listing and tests."""
+
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Self
+
+from tilesweep.errors import Rejected
+from tilesweep.registry.code import KernelCode, Order
+from tilesweep.spec.epilogue import Step
+from tilesweep.spec.packing import Packing
+from tilesweep.spec.plan import Plan
+from tilesweep.spec.problem import Problem, Shape
+from tilesweep.spec.settings import TILING_KEYS, Choices, Settings, as_overrides
+from tilesweep.spec.target import DEFAULT_DEVICE, DEVICES, Target
+from tilesweep.spec.types import DType
+
+
+class ImplementationQuality(Enum):
+    MANUALLY_OPTIMIZED = 0
+    TARGET_OPTIMIZED = 1
+    COMPILER_OPTIMIZED = 2
+    GENERIC = 3
+    DREADFUL = 4
+
+    @property
+    def cost(self) -> int:
+        return self.value
+
+    def __str__(self) -> str:
+        return self.name.lower().replace("_", " ")
+
+
+@functools.total_ordering
+@dataclass(frozen=True, eq=False, repr=False)
+class DynKernel:
+    """Compared, hashed and printed by name. Each `with_` method returns a changed copy."""
+
+    name: str
+    kernel: KernelCode
+    packings: tuple[tuple[Packing, Packing], ...]
+    quality: ImplementationQuality
+    mr: int
+    nr: int
+    accumulator: DType
+    stores: tuple[DType, ...]
+    supported_predicate: Callable[[Target], bool] = lambda target: True
+    requirement: str = ""  # the predicate, in words
+    boost: Callable[[], int] = lambda: 0
+    fuses: Callable[[Step], bool] = lambda step: True
+
+    @classmethod
+    def new(
+        cls,
+        name: str,
+        kernel: KernelCode,
+        packing_a: Packing,
+        packing_b: Packing,
+        quality: ImplementationQuality,
+        *,
+        mr: int = 1,
+        nr: int = 1,
+        accumulator: DType = DType.F32,
+    ) -> Self:
+        """Supported everywhere, with no boost, fusing anything, and storing the accumulator's type."""
+        return cls(name, kernel, ((packing_a, packing_b),), quality, mr, nr, accumulator, (accumulator,))
+
+    def with_platform_condition(self, predicate: Callable[[Target], bool], requirement: str = "") -> Self:
+        return replace(self, supported_predicate=predicate, requirement=requirement)
+
+    def with_boost(self, boost: int | Callable[[], int]) -> Self:
+        return replace(self, boost=boost if callable(boost) else lambda: boost)
+
+    def with_packing(self, a: Packing, b: Packing) -> Self:
+        return replace(self, packings=(*self.packings, (a, b)))
+
+    def with_packing_a(self, a: Packing) -> Self:
+        return self.with_packing(a, self.regular_pack_b())
+
+    def with_can_fuse(self, fuses: Callable[[Step], bool]) -> Self:
+        return replace(self, fuses=fuses)
+
+    def with_store(self, *dtypes: DType) -> Self:
+        return replace(self, stores=tuple(dict.fromkeys((*self.stores, *dtypes))))
+
+    def regular_pack_a(self) -> Packing:
+        return self.packings[0][0]
+
+    def regular_pack_b(self) -> Packing:
+        return self.packings[0][1]
+
+    def is_supported_here(self, target: Target = DEVICES[DEFAULT_DEVICE]) -> bool:
+        return self.supported_predicate(target)
+
+    def dynamic_boost(self, problem: Problem | None = None, target: Target = DEVICES[DEFAULT_DEVICE]) -> int:
+        return self.boost() + (self.kernel.preference(problem, target) if problem else 0)
+
+    def can_fuse(self, step: Step | str) -> bool:
+        return self.fuses(Step.parse(step))
+
+    def plan(self, problem: Problem, target: Target, settings: Settings | None = None) -> Plan:
+        """Raises Rejected, with the reason, if this kernel cannot honour the problem or any setting."""
+        settings = settings or Settings()
+        if not self.is_supported_here(target):
+            needs = f": it needs {self.requirement}" if self.requirement else ""
+            raise Rejected(f"{self.name} does not run on {target.name}{needs}")
+        packings = self._packings_for(problem)
+        if problem.out_dtype not in self.stores:
+            raise Rejected(f"{self.name} cannot store {problem.out_dtype}, only {', '.join(self.stores)}")
+        choices = self.kernel.choose(problem, target, settings)
+        self._require_honoured(settings, choices)
+        return self._lower(problem, target, choices, packings)
+
+    def reshape(self, plan: Plan, shape: Shape, target: Target | None = None) -> Plan:
+        """The same choices, and so the same binary, for another multiple of the plan's granule."""
+        return self._lower(plan.problem.with_shape(shape), target or plan.target, plan.choices, plan.packings)
+
+    def _lower(
+        self, problem: Problem, target: Target, choices: Choices, packings: tuple[Packing, Packing]
+    ) -> Plan:
+        fused = len(list(itertools.takewhile(self.can_fuse, problem.epilogue)))
+        return self.kernel.lower(Order(self.name, problem, target, choices, packings, fused))
+
+    def _packings_for(self, problem: Problem) -> tuple[Packing, Packing]:
+        for a, b in self.packings:
+            if a.accepts(problem, "a") and b.accepts(problem, "b"):
+                return a, b
+        wanted = problem.weights if problem.is_quantised else f"dense {problem.b_layout}"
+        offered = ", ".join(dict.fromkeys(str(b) for _, b in self.packings))
+        raise Rejected(f"{self.name} does not take {problem.dtype} with {wanted} weights; it takes {offered}")
+
+    def _require_honoured(self, settings: Settings, choices: Choices) -> None:
+        chosen = choices.flat()
+        rewritten = TILING_KEYS if choices.larger_m or choices.larger_n else ()
+        for key, value in settings.items():
+            if chosen[key] != value and key not in rewritten:
+                asked, actual = as_overrides({key: value})[0], as_overrides({key: chosen[key]})[0]
+                why = "it has no such setting here" if chosen[key] is None else f"it needs {actual}"
+                raise Rejected(f"{self.name} cannot honour {asked}: {why}")
+
+    def to_json(self) -> str:
+        return self.name
+
+    @staticmethod
+    def from_json(name: str) -> "DynKernel":
+        from tilesweep.registry.catalog import kernel_named
+
+        return kernel_named(name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DynKernel) and self.name == other.name
+
+    def __lt__(self, other: "DynKernel") -> bool:
+        return self.name < other.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return self.name

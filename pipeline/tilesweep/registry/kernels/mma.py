@@ -1,0 +1,143 @@
+"""`mma`: GEMM on tensor cores through mma.sync, ldmatrix and a cp.async pipeline."""
+
+from dataclasses import replace
+
+from tilesweep.errors import Rejected
+from tilesweep.registry.code import KernelCode, Order, Space
+from tilesweep.registry.cuda import rules
+from tilesweep.registry.cuda.assemble import Product, assemble
+from tilesweep.registry.cuda.codegen import reads
+from tilesweep.registry.dyn_kernel import DynKernel, ImplementationQuality
+from tilesweep.registry.larger_tiles import enlarge
+from tilesweep.spec.arithmetic import ceil_div
+from tilesweep.spec.load_width import LoadWidth
+from tilesweep.spec.packing import Dense
+from tilesweep.spec.plan import Plan, Precision
+from tilesweep.spec.problem import Problem
+from tilesweep.spec.settings import Choices, Settings
+from tilesweep.spec.target import WARP, Target
+from tilesweep.spec.tiling import PartitionSize, StageSize, TileSize, TilingScheme
+from tilesweep.spec.types import DType, Layout
+
+_INSTRUCTION_M, _INSTRUCTION_N, _INSTRUCTION_BYTES = 16, 8, 32
+_MOST_SUMS = 64 * 64  # of a warp, before operands no longer fit beside them
+# (partition, stage), from the most reuse to the most blocks.
+_SHAPES = (
+    (PartitionSize(4, 8, 2), StageSize(2, 2)),  # 128 x 128
+    (PartitionSize(2, 8, 2), StageSize(2, 2)),  # 64 x 128
+    (PartitionSize(2, 4, 4), StageSize(2, 2)),  # 64 x 64
+)
+_SHAPES_FOR_FEW_ROWS = {
+    16: (PartitionSize(1, 2, 4), StageSize(1, 4)),  # 16 x 64
+    32: (PartitionSize(1, 4, 4), StageSize(2, 2)),  # 32 x 64
+}
+
+
+class Mma(KernelCode):
+    def choose(self, problem: Problem, target: Target, settings: Settings) -> Choices:
+        tiling = enlarge(settings.tiling(_default_tiling(problem, target, settings)), settings, _MOST_SUMS)
+        _check_tiling(problem, tiling)
+        fitting = (
+            target.shared_per_sm // settings.pick("target_blocks", 1) // (_stage_bytes(problem, tiling) + 512)
+        )
+        choices = rules.choices_from(
+            settings,
+            problem,
+            tiling,
+            load_width=rules.dense_load_width(problem, settings),
+            unroll=1,
+            predicate=True,
+            prefetch=max(min(3, fitting - 1), 0),
+        )
+        choices = replace(choices, shared=True)
+        sums = tiling.elements_in_stage_partition_mn() // WARP
+        rules.check_block(target, choices, tiling.workers * WARP, sums, _shared_bytes(problem, choices))
+        return choices
+
+    def lower(self, order: Order) -> Plan:
+        problem, choices = order.problem, order.choices
+        weights = "WeightRows" if problem.b_layout is Layout.NK else "RowsAlongN"
+        product = Product(
+            header="cuda/mma.cuh",
+            call=f"mma_kernel<Config, {weights}<Config>>(a, b, shape, output);",
+            parameters=(reads(problem.dtype, "a"), reads(problem.dtype, "b")),
+            threads=choices.scheme.workers * WARP,
+            shared_bytes=_shared_bytes(problem, choices),
+            granule=rules.dense_granule(problem, choices.load_width),
+            stages=(choices.prefetch or 0) + 1,
+            precision=Precision(problem.accumulator, truncates=True),
+        )
+        return assemble(order, product)
+
+    def space(self, problem: Problem, target: Target) -> Space:
+        return {
+            "tiling.tile_size.n": (8, 16),
+            "tiling.partition_size.m": (1, 2, 4),
+            "tiling.partition_size.n": (2, 4, 8),
+            "tiling.partition_size.k": (1, 2, 4, 8),
+            "tiling.stage_size.m": (1, 2, 4),
+            "tiling.stage_size.n": (1, 2, 4),
+            "load_width": tuple(LoadWidth),
+            "decisions.unroll_loop.factor": (1, 2, 4),
+            "decisions.predicate_branch": (False, True),
+            "decisions.prefetch_memory.distance": (0, 1, 2, 3, 4),
+            "decisions.increase_occupancy.target_blocks": (1, 2, 3, 4),
+            **rules.COMMON_SPACE,
+        }
+
+
+def _default_tiling(problem: Problem, target: Target, settings: Settings) -> TilingScheme:
+    """The largest shape that still gives most SMs a block."""
+    tile = TileSize(_INSTRUCTION_M, _INSTRUCTION_N, _INSTRUCTION_BYTES // problem.dtype.itemsize)
+
+    def fills_device(tiling: TilingScheme) -> bool:
+        rows, cols = tiling.elements_in_stage_m(), tiling.elements_in_stage_n()
+        blocks = problem.batch * ceil_div(problem.m, rows) * ceil_div(problem.n, cols)
+        return problem.m > rows // 2 and blocks * settings.pick("k_slices", 1) >= 0.9 * target.sms
+
+    shapes = [shape for rows, shape in _SHAPES_FOR_FEW_ROWS.items() if problem.m <= rows][:1] or _SHAPES
+    tilings = [TilingScheme(tile, *shape) for shape in shapes]
+    tiling = next(filter(fills_device, tilings), tilings[-1])
+    # Wider tiles are taken in smaller numbers, so that the warp covers the same columns.
+    across = tiling.elements_in_stage_partition_n() // int(settings.get("tiling.tile_size.n", tile.n))
+    return replace(tiling, partition_size=replace(tiling.partition_size, n=max(across, 1)))
+
+
+def _check_tiling(problem: Problem, tiling: TilingScheme) -> None:
+    depth = _INSTRUCTION_BYTES // problem.dtype.itemsize
+    legal = [TileSize(_INSTRUCTION_M, n, depth) for n in (_INSTRUCTION_N, 2 * _INSTRUCTION_N)]
+    if tiling.tile_size not in legal:
+        raise Rejected(
+            f"mma has no {tiling.tile_size} tile for {problem.dtype}; tile_size is {legal[0]} (one instruction) "
+            f"or {legal[1]} (two)"
+        )
+    if problem.b_layout is Layout.KN and tiling.elements_in_stage_n() * problem.dtype.itemsize % 16:
+        columns = tiling.elements_in_stage_n()
+        raise Rejected(
+            f"with kn weights a stage is whole 16-byte units wide; make its {columns} columns {columns + 8}"
+        )
+
+
+def _stage_bytes(problem: Problem, tiling: TilingScheme) -> int:
+    return (tiling.elements_in_stage_mk() + tiling.elements_in_stage_nk()) * problem.dtype.itemsize
+
+
+def _shared_bytes(problem: Problem, choices: Choices) -> int:
+    """The ring of stages, which the warps reuse as slabs for their sums."""
+    tiling = choices.scheme
+    slab = _INSTRUCTION_M * (tiling.elements_in_stage_partition_n() | 8) * problem.accumulator.itemsize
+    return max(((choices.prefetch or 0) + 1) * _stage_bytes(problem, tiling), tiling.workers * slab)
+
+
+def _declare() -> DynKernel:
+    dtypes = (DType.F16, DType.BF16, DType.TF32, DType.I8)
+    regular, *others = [(Dense(dtype), Dense(dtype, layout)) for layout in Layout for dtype in dtypes]
+    kernel = DynKernel.new("mma", Mma(), *regular, ImplementationQuality.MANUALLY_OPTIMIZED, mr=64, nr=64)
+    for packings in others:
+        kernel = kernel.with_packing(*packings)
+    return kernel.with_store(*rules.STORES).with_platform_condition(
+        lambda target: target.capability >= (8, 0), "compute capability 8.0, for cp.async"
+    )
+
+
+KERNELS = (_declare(),)

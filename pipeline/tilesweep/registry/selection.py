@@ -1,0 +1,52 @@
+"""Choosing a kernel for a problem, in a way that can be explained."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tilesweep.errors import Rejected
+from tilesweep.registry.catalog import all_kernels
+from tilesweep.registry.dyn_kernel import DynKernel
+from tilesweep.spec.plan import Plan
+from tilesweep.spec.problem import Problem
+from tilesweep.spec.settings import Settings
+from tilesweep.spec.target import Target
+
+_POINTS_FOR_QUALITY = 1000
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A kernel with either its plan or the reason why it has none."""
+
+    kernel: DynKernel
+    boost: int
+    plan: Plan | None
+    refusal: str = ""
+
+    @property
+    def score(self) -> int:
+        return self.boost - _POINTS_FOR_QUALITY * self.kernel.quality.cost
+
+
+def rank(
+    problem: Problem, target: Target, settings: Settings, kernels: Iterable[DynKernel] | None = None
+) -> list[Candidate]:
+    """Best first, with the kernels that refuse at the end."""
+    candidates = []
+    for kernel in all_kernels() if kernels is None else kernels:
+        boost = kernel.dynamic_boost(problem, target)
+        try:
+            candidates.append(Candidate(kernel, boost, kernel.plan(problem, target, settings)))
+        except Rejected as refusal:
+            candidates.append(Candidate(kernel, boost, None, str(refusal)))
+    return sorted(candidates, key=lambda candidate: (candidate.plan is None, -candidate.score))
+
+
+def select(problem: Problem, target: Target, settings: Settings) -> tuple[DynKernel, Plan]:
+    candidates = rank(problem, target, settings)
+    if candidates[0].plan is not None:
+        return candidates[0].kernel, candidates[0].plan
+    # The useful reason comes from the kernel that would have run, had the user set nothing.
+    usual = rank(problem, target, Settings())[0]
+    refusal = next(candidate.refusal for candidate in candidates if candidate.kernel == usual.kernel)
+    raise Rejected(f"no kernel takes this config; {refusal}")

@@ -1,0 +1,1 @@
+"""Internal: results as people read them."""

@@ -1,0 +1,13 @@
+"""Whole-number helpers for sizes."""
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def power_of_two_at_least(value: int) -> int:
+    return 1 << max(value - 1, 0).bit_length()

@@ -1,0 +1,36 @@
+"""Reading names and counts as people type them."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from enum import Enum, StrEnum
+from typing import Self
+
+from tilesweep.errors import InputError
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A clause to append to a message, or nothing if no known word is close."""
+    close = difflib.get_close_matches(word, list(known), n=1)
+    return f"; did you mean {close[0]}?" if close else ""
+
+
+def require_count(name: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return value
+
+
+class Choice(StrEnum):
+    """An enum that users type: any letter case, and the spellings in `spellings()`."""
+
+    @classmethod
+    def spellings(cls) -> Mapping[str, str]:
+        return {}
+
+    @classmethod
+    def parse(cls, text: object, key: str) -> Self:
+        word = str(text.value if isinstance(text, Enum) else text).strip().lower().replace("-", "_")
+        try:
+            return cls(cls.spellings().get(word, word))
+        except ValueError:
+            raise InputError(f"{key}={text} is not one of {', '.join(cls)}{suggestion(word, cls)}") from None

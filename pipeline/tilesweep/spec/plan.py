@@ -1,0 +1,77 @@
+"""Plan: every choice resolved, down to launches over named buffers. All executors run the same plan."""
+
+import math
+from dataclasses import dataclass
+
+from tilesweep.spec.buffers import Argument, BufferSpec
+from tilesweep.spec.packing import Packing
+from tilesweep.spec.problem import Problem, Shape
+from tilesweep.spec.settings import Choices
+from tilesweep.spec.target import Target
+from tilesweep.spec.tile_map import Dim3, TileMap
+from tilesweep.spec.types import DType
+
+
+@dataclass(frozen=True)
+class Program:
+    """Everything that a compiler needs. It never depends on the problem's sizes."""
+
+    source: str
+    entries: tuple[str, ...]
+    arch: str
+    options: tuple[str, ...] = ()
+    include_dirs: tuple[str, ...] = ()
+    compiler: str = "nvrtc"
+
+
+@dataclass(frozen=True)
+class Launch:
+    entry: str
+    grid: Dim3
+    block: Dim3
+    shared_bytes: int  # dynamic
+    args: tuple[Argument, ...]
+    tiles: TileMap | None = None  # if every launch has one, the emulator can run sample tiles
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.block)
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.grid)
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The arithmetic that a kernel works in, from which validation derives its error bound."""
+
+    accumulator: DType = DType.F32
+    truncates: bool = False  # tensor cores chop when they add, which doubles the error of each sum
+    rounds_weights_to: DType | None = None  # dequantised weights are rounded to this before the product
+    # The kernel quantises `a` in groups of 32, into the workspaces `a_values`, int8 (batch, m, k), and
+    # `a_scales`, f32 (batch, m, k / 32).
+    int8_activations: bool = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    kernel: str
+    problem: Problem
+    target: Target
+    choices: Choices
+    packings: tuple[Packing, Packing]
+    program: Program
+    buffers: tuple[BufferSpec, ...]  # the result is "out", (batch, m, n)
+    launches: tuple[Launch, ...]
+    main: int  # which launch does the product
+    precision: Precision
+    granule: Shape  # the binary is right for sizes that are multiples of these
+    stages: int  # K steps that are in flight or in use at once
+
+    @property
+    def main_launch(self) -> Launch:
+        return self.launches[self.main]
+
+    def buffer(self, name: str) -> BufferSpec:
+        return next(buffer for buffer in self.buffers if buffer.name == name)

@@ -1,0 +1,154 @@
+"""Problem: `out[batch, m, n] = epilogue(a[batch, m, k] · b)`, row-major, where `b` holds the weights."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from tilesweep.errors import InputError
+from tilesweep.spec.arithmetic import round_up
+from tilesweep.spec.epilogue import Extent, Step, operand_names, parse_epilogue
+from tilesweep.spec.names import require_count
+from tilesweep.spec.types import DType, Layout, WeightFormat
+
+# Kernels hold a size, plus a few tiles, in an int. Offsets are 64-bit.
+MAX_SIZE = 2**30
+MAX_OPERAND_ELEMENTS = 2**36
+# Beyond this a sum of int8 products could overflow its int32 accumulator.
+MAX_INT8_K = 2**17 - 1
+
+
+class Shape(NamedTuple):
+    m: int
+    n: int
+    k: int
+    batch: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.m}x{self.n}x{self.k}" + (f" (batch {self.batch})" if self.batch > 1 else "")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """With quantised weights, `dtype` is the type of the activations `a` alone."""
+
+    m: int
+    n: int
+    k: int
+    batch: int
+    dtype: DType
+    out_dtype: DType
+    weights: WeightFormat
+    b_layout: Layout
+    epilogue: tuple[Step, ...]
+
+    @classmethod
+    def of(
+        cls,
+        m: int,
+        n: int,
+        k: int,
+        batch: int = 1,
+        *,
+        dtype: str = "f16",
+        out_dtype: str | None = None,
+        weights: str = "dense",
+        b_layout: str = "nk",
+        epilogue: Any = (),
+    ) -> "Problem":
+        """From values as a config spells them. `Problem.of(**problem.to_json())` gives it back."""
+        element = DType.parse(dtype, "problem.dtype")
+        default_out = DType.I32 if element is DType.I8 else element
+        out = DType.parse(out_dtype or default_out, "problem.out_dtype")
+        return cls(
+            *(m, n, k, batch),
+            dtype=element,
+            out_dtype=DType.F32 if out is DType.TF32 else out,
+            weights=WeightFormat.parse(weights, "problem.weights"),
+            b_layout=Layout.parse(b_layout, "problem.b_layout"),
+            epilogue=parse_epilogue(epilogue),
+        )
+
+    def __post_init__(self) -> None:
+        for name, size in self.shape._asdict().items():
+            if require_count(f"problem.{name}", size) > MAX_SIZE:
+                raise InputError(f"problem.{name}={size} is over the limit of {MAX_SIZE}")
+        largest = self.batch * math.prod(sorted((self.m, self.n, self.k))[1:])
+        if largest > MAX_OPERAND_ELEMENTS:
+            raise InputError(f"{self.shape} has an operand of {largest} elements; the limit is 2^36")
+        if self.dtype is DType.I32:
+            raise InputError("problem.dtype=i32 is an output type; the integer input type is i8")
+        if self.dtype is DType.I8 and self.k > MAX_INT8_K:
+            raise InputError(f"problem.k={self.k} could overflow an i32 sum; the limit is {MAX_INT8_K}")
+        if self.is_quantised:
+            self._check_quantised()
+        for step in self.epilogue:
+            step.check_accumulator(self.dtype.is_integer)
+
+    def _check_quantised(self) -> None:
+        block = self.weights.block_weights
+        if self.k % block:
+            raise InputError(
+                f"problem.k={self.k} must be a multiple of {block} for {self.weights}; "
+                f"the next is {round_up(self.k, block)}"
+            )
+        if self.b_layout is not Layout.NK:
+            raise InputError(f"{self.weights} blocks run along k, so problem.b_layout must be nk")
+        if self.dtype in (DType.I8, DType.TF32):
+            raise InputError(f"{self.weights} weights take f32, f16 or bf16 activations, not {self.dtype}")
+
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.m, self.n, self.k, self.batch)
+
+    def with_shape(self, shape: Shape) -> "Problem":
+        return replace(self, m=shape.m, n=shape.n, k=shape.k, batch=shape.batch)
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.weights is not WeightFormat.DENSE
+
+    @property
+    def accumulator(self) -> DType:
+        return DType.I32 if self.dtype.is_integer else DType.F32
+
+    @property
+    def operand_dtype(self) -> DType:
+        """Of bias and other epilogue operands: the output's type if all is float, else the accumulator's."""
+        return self.accumulator if self.dtype.is_integer or self.out_dtype.is_integer else self.out_dtype
+
+    def operands(self) -> dict[str, Extent]:
+        """The buffers that the epilogue reads, in order."""
+        return {
+            name: extent
+            for index, step in enumerate(self.epilogue)
+            for name, extent in zip(operand_names(index, step), step.operands, strict=True)
+        }
+
+    def operand_shape(self, extent: Extent) -> tuple[int, ...]:
+        return {Extent.ROW: (self.m,), Extent.COL: (self.n,)}.get(extent, (self.batch, self.m, self.n))
+
+    @property
+    def flops(self) -> int:
+        return 2 * math.prod(self.shape)
+
+    @property
+    def weight_row_bytes(self) -> int:
+        if self.is_quantised:
+            return self.k // self.weights.block_weights * self.weights.block_bytes
+        return self.k * self.dtype.itemsize
+
+    @property
+    def least_bytes(self) -> int:
+        """Every input read once and the output written once."""
+        rows = self.m * (self.k * self.dtype.itemsize + self.n * self.out_dtype.itemsize)
+        operands = sum(math.prod(self.operand_shape(extent)) for extent in self.operands().values())
+        return self.batch * (rows + self.n * self.weight_row_bytes) + operands * self.operand_dtype.itemsize
+
+    def to_json(self) -> dict[str, Any]:
+        names = {name: str(getattr(self, name)) for name in ("dtype", "out_dtype", "weights", "b_layout")}
+        return {**self.shape._asdict(), **names, "epilogue": [step.to_json() for step in self.epilogue]}
+
+    def __str__(self) -> str:
+        weights = f" {self.weights}" if self.is_quantised else ""
+        layout = " kn" if self.b_layout is Layout.KN else ""
+        return f"{self.shape} {self.dtype}{weights}{layout}" + "".join(f"+{step}" for step in self.epilogue)

@@ -1,0 +1,72 @@
+"""Element types, weight formats and layouts."""
+
+from collections.abc import Mapping
+
+from tilesweep.spec.names import Choice
+
+
+class DType(Choice):
+    F32 = "f32"
+    TF32 = "tf32"
+    F16 = "f16"
+    BF16 = "bf16"
+    I8 = "i8"
+    I32 = "i32"
+
+    @classmethod
+    def spellings(cls) -> Mapping[str, str]:
+        return {
+            **dict.fromkeys(("fp32", "float32", "float", "single"), "f32"),
+            **dict.fromkeys(("fp16", "float16", "half"), "f16"),
+            **dict.fromkeys(("int8", "s8"), "i8"),
+            **dict.fromkeys(("int32", "s32"), "i32"),
+            "bfloat16": "bf16",
+            "tfloat32": "tf32",
+        }
+
+    @property
+    def is_integer(self) -> bool:
+        return self in (DType.I8, DType.I32)
+
+    @property
+    def itemsize(self) -> int:
+        return {DType.I8: 1, DType.F16: 2, DType.BF16: 2}.get(self, 4)
+
+    @property
+    def storage(self) -> str:
+        """NumPy's name for the type in memory. tf32 is stored as f32."""
+        names = {DType.F16: "float16", DType.BF16: "bfloat16", DType.I8: "int8", DType.I32: "int32"}
+        return names.get(self, "float32")
+
+    @property
+    def unit_roundoff(self) -> float:
+        """The largest relative error of rounding to nearest; 0 for integers."""
+        bits = {DType.F32: 24, DType.TF32: 11, DType.F16: 11, DType.BF16: 8}
+        return 2.0 ** -bits[self] if self in bits else 0.0
+
+
+class WeightFormat(Choice):
+    DENSE = "dense"
+    Q8_0 = "q8_0"
+    Q4_0 = "q4_0"
+    Q4_K = "q4_k"
+
+    @classmethod
+    def spellings(cls) -> Mapping[str, str]:
+        return {"q80": "q8_0", "q40": "q4_0", "q4k": "q4_k"}
+
+    @property
+    def block_weights(self) -> int:
+        return {WeightFormat.DENSE: 1, WeightFormat.Q4_K: 256}.get(self, 32)
+
+    @property
+    def block_bytes(self) -> int:
+        """Of a stored GGUF block; only quantised formats have one."""
+        return {WeightFormat.Q8_0: 34, WeightFormat.Q4_0: 18, WeightFormat.Q4_K: 144}[self]
+
+
+class Layout(Choice):
+    """The axes of `b`, outermost first."""
+
+    NK = "nk"
+    KN = "kn"

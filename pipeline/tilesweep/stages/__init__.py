@@ -1,0 +1,1 @@
+"""Internal: one module for each stage, and the pipeline that joins them."""

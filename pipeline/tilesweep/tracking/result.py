@@ -1,0 +1,94 @@
+"""Result: the outcome of one config, and `result.json`, which is the source of truth for it."""
+
+import json
+import math
+from dataclasses import dataclass, field, fields
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from tilesweep.errors import InputError
+from tilesweep.files import write_atomically
+
+FORMAT = 1
+FILE_NAME = "result.json"
+
+
+class Status(StrEnum):
+    OK = "ok"
+    REJECTED = "rejected"
+    BUILD_FAILED = "build_failed"
+    WRONG = "wrong"
+    FAULT = "fault"
+    TIMEOUT = "timeout"
+
+    @property
+    def is_failure(self) -> bool:
+        """A rejected config is an outcome, not a failure."""
+        return self not in (Status.OK, Status.REJECTED)
+
+
+@dataclass
+class Result:
+    status: Status
+    reason: str | None
+    kernel: str
+    target: str
+    executor: str
+    config: dict[str, Any]  # nested like the Hydra config, with every choice resolved
+    metrics: dict[str, float] = field(default_factory=dict)
+    # Each has decision, evidence (a sentence), overrides (a list), expected_gain, verdict and basis.
+    decisions: list[dict[str, Any]] = field(default_factory=list)
+    hints: list[dict[str, Any]] = field(default_factory=list)  # each has hint, evidence, verdict and basis
+    name: str = ""  # for people: the kernel, the problem and what the user set
+    problem: str = ""  # for people; only results of the same problem are ranked together
+    overrides: list[str] = field(default_factory=list)  # what the user set; they repeat the run
+    fingerprint: str = ""  # of the config as asked for
+    coverage: str = ""  # what validation ran
+    conditions: dict[str, str] = field(
+        default_factory=dict
+    )  # of a measurement: device, cache, fill, baseline
+    warnings: list[str] = field(default_factory=list)
+    provenance: dict[str, str] = field(default_factory=dict)
+    folder: Path | None = field(default=None, compare=False)  # where it was saved or loaded; not stored
+
+    @property
+    def ok(self) -> bool:
+        return self.status is Status.OK
+
+    @property
+    def basis(self) -> str | None:
+        """Where `time_us` comes from: "measured", "predicted" or None."""
+        return next(
+            (basis for basis in ("measured", "predicted") if f"{basis}.time_us" in self.metrics), None
+        )
+
+    @property
+    def time_us(self) -> float | None:
+        return self.metrics.get(f"{self.basis}.time_us")
+
+    def to_json(self) -> dict[str, Any]:
+        stored = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "folder"}
+        finite = {key: value for key, value in self.metrics.items() if math.isfinite(value)}
+        return {"format": FORMAT, **stored, "status": str(self.status), "metrics": finite}
+
+    def save(self, folder: Path) -> None:
+        write_atomically(folder / FILE_NAME, json.dumps(self.to_json(), indent=2, ensure_ascii=False) + "\n")
+        self.folder = folder
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Result":
+        """From a result file, or the folder that holds one."""
+        file = Path(path) / FILE_NAME if Path(path).is_dir() else Path(path)
+        try:
+            data = json.loads(file.read_text(encoding="utf-8-sig"))
+            if data["format"] != FORMAT:
+                raise InputError(f"{file} has format {data['format']}, and this tilesweep reads {FORMAT}")
+            known = {each.name: data[each.name] for each in fields(cls) if each.name in data}
+            return cls(**{**known, "status": Status(data["status"]), "folder": file.parent})
+        except OSError as error:
+            raise InputError(f"cannot read {file}: {error.strerror}") from None
+        except InputError:
+            raise
+        except (ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{file} is not a tilesweep result ({type(error).__name__}: {error})") from None

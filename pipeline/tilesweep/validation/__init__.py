@@ -1,0 +1,1 @@
+"""Internal: the cases, inputs, reference and bounds that prove a kernel right."""
