@@ -1,0 +1,1 @@
+"""Quantised formats, the packings that kernels want, and readers of model files."""
