@@ -1,0 +1,43 @@
+"""A named kernel argument that remembers which of its bytes have been written."""
+
+import numpy as np
+
+from tilesweep.emulator.arrays import Array
+from tilesweep.errors import InputError
+
+PAGE_BITS = 10
+PAGE = 1 << PAGE_BITS
+
+
+class Buffer:
+    """Wraps `array`, without copying it, so that fault messages call it `name`.
+
+    With `initialized=False`, reading a byte that no kernel has written is a fault. Pass the same
+    object to later launches to keep that record.
+    """
+
+    def __init__(self, array: Array, name: str, initialized: bool = True) -> None:
+        require_contiguous(array, name)
+        self.array = array
+        self.name = name
+        self.initialized = initialized
+        # Internal: the pages that hold written bytes, and a flag for each of their bytes.
+        self._pages = np.zeros(0, np.int64)
+        self._flags = np.zeros((0, PAGE), np.uint8)
+
+    @property
+    def written_bytes(self) -> int:
+        """How many distinct bytes kernels have written."""
+        return int(np.count_nonzero(self._flags))
+
+    def __repr__(self) -> str:
+        return f"Buffer({self.name!r}, {self.array.nbytes} bytes)"
+
+
+def require_contiguous(array: Array, name: str) -> None:
+    if not isinstance(array, np.ndarray) or array.dtype.hasobject:
+        raise InputError(f"{name} must be a NumPy array of numbers, not {type(array).__name__}")
+    if not (array.flags.c_contiguous or array.flags.f_contiguous):
+        raise InputError(
+            f"{name} is not contiguous; a kernel sees only a pointer, so pass a contiguous array"
+        )

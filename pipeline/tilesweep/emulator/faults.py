@@ -1,0 +1,50 @@
+"""What the emulator reports about a kernel that is wrong."""
+
+from typing import Any, Literal
+
+from tilesweep.errors import InputError, TilesweepError
+
+FaultKind = Literal[
+    "out_of_bounds", "misaligned", "race", "uninitialized", "deadlock", "timeout", "unsupported", "trap"
+]
+
+
+class KernelFault(TilesweepError):
+    """The kernel did something illegal at `file`:`line`. `call` indexes the calls of `run_many`."""
+
+    def __init__(self, kind: FaultKind, message: str, file: str = "", line: int = 0, call: int = 0) -> None:
+        super().__init__(message)
+        self.kind = kind
+        self.message = message
+        self.file = file
+        self.line = line
+        self.call = call
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.kind, self.message, self.file, self.line, self.call)
+
+
+class PtxError(InputError):
+    """The PTX text is malformed at `line`."""
+
+    def __init__(self, problem: str, line: int) -> None:
+        super().__init__(f"PTX line {line}: {problem}")
+        self.problem = problem
+        self.line = line
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.problem, self.line)
+
+
+class Violation(Exception):
+    """Internal: a fault in one lane of the running batch. The scheduler adds the source line and thread."""
+
+    def __init__(self, kind: FaultKind, lane: Any, detail: str) -> None:
+        super().__init__(detail)
+        self.kind = kind
+        self.lane = int(lane)
+        self.detail = detail
+
+
+class Unsupported(Exception):
+    """Internal: an instruction cannot be decoded. It becomes a fault if a thread reaches it."""

@@ -1,0 +1,61 @@
+"""Turns instructions into steps. Each module here handles one family."""
+
+from tilesweep.emulator.faults import Unsupported, Violation
+from tilesweep.emulator.instructions import (
+    async_copy,
+    atomics,
+    barriers,
+    calls,
+    control,
+    load_store,
+    mma,
+    scalar,
+    warp,
+)
+from tilesweep.emulator.machine.decoder import Decoder, Handler
+from tilesweep.emulator.machine.group import Group
+from tilesweep.emulator.machine.program import Routine
+from tilesweep.emulator.machine.steps import Step
+from tilesweep.emulator.ptx.locations import NO_SOURCE
+from tilesweep.emulator.ptx.syntax import Instruction, Location, Scope
+
+_FAMILIES = (async_copy, atomics, barriers, calls, control, load_store, mma, scalar, warp)
+_HANDLERS: dict[str, Handler] = {
+    name: handler for family in _FAMILIES for name, handler in family.HANDLERS.items()
+}
+_LONGEST_NAME = max(name.count(".") for name in _HANDLERS)
+
+
+def decode(routine: Routine) -> list[list[Step]]:
+    body = routine.function.body or []
+    end = Instruction("ret", (), None, Scope(), 0, body[-1].location if body else Location(NO_SOURCE, 0))
+    return [_decode(Decoder(routine, index, item)) for index, item in enumerate([*body, end])]
+
+
+def _handler(decoder: Decoder) -> Handler:
+    """The handler of the longest matching prefix of the opcode, whose parts it consumes."""
+    for length in range(min(_LONGEST_NAME, len(decoder.modifiers)), -1, -1):
+        if handler := _HANDLERS.get(".".join((decoder.name, *decoder.modifiers[:length]))):
+            del decoder.modifiers[:length]
+            return handler
+    return scalar.arithmetic
+
+
+def _decode(decoder: Decoder) -> list[Step]:
+    instruction, step = decoder.instruction, decoder.step
+    if instruction.guard is not None:
+        step.guard = decoder.source(instruction.guard, "pred")
+    try:
+        step.run = _handler(decoder)(decoder)
+        if decoder.modifiers:
+            raise Unsupported(f"its modifier .{decoder.modifiers[0]}")
+    except Unsupported as error:
+        detail = f"the emulator does not implement {instruction.opcode}" + (
+            f" ({error})" if str(error) else ""
+        )
+
+        def refuse(group: Group) -> None:
+            raise Violation("unsupported", group.lanes.index[0], detail)
+
+        return [Step(instruction, step.site, refuse, reads=step.reads, guard=step.guard)]
+    return decoder.steps

@@ -1,0 +1,159 @@
+"""atom, red and fences. Lanes that share an address take their turns in lane order."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilesweep.emulator.arrays import Array, run_starts
+from tilesweep.emulator.faults import Unsupported
+from tilesweep.emulator.instructions.ordering import (
+    RELAXED,
+    SCOPES,
+    SHARED_SPACES,
+    Order,
+    fences,
+    skip_cache_hints,
+    take_space,
+)
+from tilesweep.emulator.machine.decoder import Decoder, Handler
+from tilesweep.emulator.machine.group import Group
+from tilesweep.emulator.machine.steps import Run, nothing
+from tilesweep.emulator.machine.values import FLOATS, pack, storage, unpack
+from tilesweep.emulator.memory import spaces
+from tilesweep.emulator.races.history import STRONG
+
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "add": np.add,
+    "min": np.fmin,
+    "max": np.fmax,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "inc": lambda old, limit: np.where(old >= limit, 0, old + 1),
+    "dec": lambda old, limit: np.where((old == 0) | (old > limit), limit, old - 1),
+    "exch": lambda old, new: new,
+    "cas": lambda old, expected, new: np.where(old == expected, new, old),
+}
+_LOOKAHEAD = 256
+
+
+def numeric(type_: str) -> np.dtype[Any]:
+    return np.dtype(FLOATS.get(type_) or f"{'i' if type_[0] == 's' else 'u'}{storage(type_).itemsize}")
+
+
+def _queue(operation: Callable[..., Any], start: Array, operands: list[Array]) -> Array:
+    """The successive values of one location: one more than there are operands."""
+    if isinstance(operation, np.ufunc):
+        return operation.accumulate(np.concatenate((start, operands[0])), dtype=start.dtype)
+    count = len(operands[0])
+    values = start.repeat(count + 1)
+    done = 0
+    while done < count:  # most contended compare-and-swaps fail, so skip to the next that has an effect
+        current = values[done : done + 1]
+        results = operation(current, *(operand[done : done + _LOOKAHEAD] for operand in operands))
+        changes = (results != current).nonzero()[0]
+        length = int(changes[0]) + 1 if len(changes) else len(results)
+        values[done + 1 : done + 1 + length] = results[:length]
+        done += length
+    return values
+
+
+def serialize(
+    operation: Callable[..., Any], locations: Array, before: Array, operands: list[Array]
+) -> tuple[Array, Array]:
+    """What each lane reads, and what its location holds once all lanes are done. All are raw bits."""
+    raw, dtype = before.dtype, operands[0].dtype
+    order = np.argsort(locations, kind="stable")
+    starts = run_starts(locations[order]).nonzero()[0]
+    lengths = np.diff(starts, append=len(order))
+    held = before.view(dtype)[order[starts]]
+    seen, after = np.empty(len(order), dtype), np.empty(len(order), dtype)
+    if len(starts) < lengths.max():
+        for place, lanes in enumerate(np.split(order, starts[1:])):
+            values = _queue(operation, held[place : place + 1], [operand[lanes] for operand in operands])
+            seen[lanes], held[place] = values[:-1], values[-1]
+    else:
+        for turn in range(lengths.max()):
+            places = (lengths > turn).nonzero()[0]
+            lanes = order[starts[places] + turn]
+            seen[lanes] = held[places]
+            held[places] = operation(held[places], *(operand[lanes] for operand in operands))
+    after[order] = held.repeat(lengths)
+    return seen.view(raw), after.view(raw)
+
+
+def updater(name: str, operands: list[Array]) -> spaces.Update:
+    return lambda locations, before, at: serialize(
+        OPERATIONS[name], locations, before, [o[at] for o in operands]
+    )
+
+
+def _atomic(decoder: Decoder) -> Run:
+    returns = decoder.name == "atom"
+    order = Order.take(decoder) or RELAXED
+    skip_cache_hints(decoder)
+    decoder.allow("noftz")
+    space, name, type_ = take_space(decoder), decoder.need(*OPERATIONS), decoder.type()
+    if type_ == "b128":
+        raise Unsupported
+    count = int((decoder.take("v2", "v4", "v8") or "v1")[1:])
+    dtype = numeric(type_.removesuffix("x2"))  # each element of a vector is atomic on its own
+    total, arity = count * storage(type_).itemsize, 2 if name == "cas" else 1
+    operands = decoder.operands(returns + 1 + arity, returns + 2 + arity)
+    sinks = decoder.sinks(decoder.items(operands[0], count), type_) if returns else []
+    address = decoder.address(operands[returns])
+    vectors = [decoder.sources(decoder.items(item, count), type_) for item in operands[returns + 1 :][:arity]]
+    decoder.classify("atomic", cost=60)
+    decoder.step.polls = returns
+
+    def run(group: Group) -> None:
+        batch, lanes, addresses = group.batch, group.lanes, address(group)
+        spaces.check_alignment(batch, space, lanes, addresses, total)
+        inputs = [unpack(pack([source(group) for source in vector], lanes.size), dtype) for vector in vectors]
+        seen = []
+        for element, values in enumerate(zip(*inputs, strict=True)):
+            where = addresses + element * dtype.itemsize
+            update = updater(name, list(values))
+            seen.append(spaces.modify(batch, space, lanes, where, dtype.itemsize, STRONG, update))
+        order.apply(group, space, addresses, reads=True, writes=True)
+        for sink, value in zip(sinks, unpack(pack(seen, lanes.size), storage(type_)), strict=False):
+            sink(group, value)
+
+    return run
+
+
+def _fence(decoder: Decoder) -> Run:
+    decoder.classify("barrier", cost=20)
+    if any("::" in modifier or modifier == "mbarrier_init" for modifier in decoder.modifiers):
+        # Restricted to mbarriers, tensor maps or cluster memory, which their barriers already order here.
+        decoder.take_all()
+        return nothing
+    semantics = decoder.take("sc", "acq_rel", "acquire", "release")
+    device_wide = decoder.need("gl", *SCOPES) != "cta"
+
+    def run(group: Group) -> None:
+        if group.batch.launch.history.check_races:
+            state = group.batch.unit(fences)
+            if semantics != "release":
+                state.acquire(group.lanes, device_wide)
+            if semantics != "acquire":
+                state.release(group.lanes, device_wide)
+
+    return run
+
+
+def _async_proxy_fence(decoder: Decoder) -> Run:
+    decoder.classify("barrier", cost=20)
+    if decoder.take("global", *SHARED_SPACES) == "global":
+        return nothing  # only shared memory is checked for this fence
+    return lambda group: group.batch.unit(fences).proxy(group.lanes)
+
+
+HANDLERS: dict[str, Handler] = {
+    "atom": _atomic,
+    "red": _atomic,
+    "fence": _fence,
+    "membar": _fence,
+    "fence.proxy.async": _async_proxy_fence,
+}

@@ -1,0 +1,194 @@
+"""mma.sync, and the instructions that move its fragments: ldmatrix, stmatrix and movmatrix."""
+
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tilesweep.emulator import layouts
+from tilesweep.emulator.arrays import WARP, Array, chunk
+from tilesweep.emulator.faults import Unsupported, Violation
+from tilesweep.emulator.instructions.ordering import take_space
+from tilesweep.emulator.instructions.tensor_math import ACCUMULATORS, ELEMENT_BITS, accumulate, elements
+from tilesweep.emulator.instructions.warp import WHOLE_WARP, require_whole_warps
+from tilesweep.emulator.machine.batch import Batch
+from tilesweep.emulator.machine.decoder import Decoder, Handler
+from tilesweep.emulator.machine.group import Group
+from tilesweep.emulator.machine.lanes import Lanes
+from tilesweep.emulator.machine.steps import Run
+from tilesweep.emulator.memory import spaces
+from tilesweep.emulator.memory.layout import SHARED_WINDOW, window_of
+from tilesweep.emulator.ptx.syntax import Operand
+from tilesweep.emulator.races.history import COLLECTIVE
+
+_REMEMBERED_FRAGMENTS = 64
+
+
+def take_shape(decoder: Decoder) -> tuple[int, int, int]:
+    for modifier in decoder.modifiers:
+        if match := re.fullmatch(r"m([1-9]\d*)n([1-9]\d*)k([1-9]\d*)", modifier):
+            decoder.modifiers.remove(modifier)
+            return int(match[1]), int(match[2]), int(match[3])
+    raise Unsupported
+
+
+def warp_wide(decoder: Decoder, kind: str, cost: int) -> None:
+    decoder.need("sync")
+    decoder.allow("aligned")
+    decoder.classify(kind, cost)
+    decoder.step.gate = WHOLE_WARP
+
+
+def fragment_reader(
+    decoder: Decoder, operands: Sequence[Operand], type_: str
+) -> Callable[[Group], list[Array]]:
+    """Reads registers with one element a lane."""
+    sources = decoder.sources(operands, type_)
+
+    def read(group: Group) -> list[Array]:
+        size = group.lanes.size
+        return [value if len(value := source(group)) == size else value.repeat(size) for source in sources]
+
+    return read
+
+
+def fragment_writer(
+    decoder: Decoder, operands: Sequence[Operand], type_: str
+) -> Callable[[Group, Array], None]:
+    """Writes the rows of [registers, lanes]."""
+    sinks = decoder.sinks(operands, type_)
+
+    def write(group: Group, values: Array) -> None:
+        for index, sink in enumerate(sinks):
+            sink(group, values[index])
+
+    return write
+
+
+def _fragments(batch: Batch) -> dict[tuple[object, ...], tuple[list[Array], Array]]:
+    """Decoded operands, by the identity of their registers: a warp tile uses each several times."""
+    return {}
+
+
+def _operand(group: Group, registers: list[Array], type_: str, rows: int | None) -> Array:
+    """A as [warps, rows, k]; or with no `rows`, B as [warps, k, 8]."""
+    known = group.batch.unit(_fragments)
+    key = (type_, rows, *map(id, registers))
+    if key not in known:
+        if len(known) >= _REMEMBERED_FRAGMENTS:
+            del known[next(iter(known))]
+        if rows:
+            matrix = elements(layouts.a_rows(registers, rows), type_)
+        else:
+            matrix = np.ascontiguousarray(elements(layouts.b_columns(registers), type_).swapaxes(1, 2))
+        known[key] = (registers, matrix)  # holding the registers keeps their identities from being reused
+    return known[key][1]
+
+
+def _mma(decoder: Decoder) -> Run:
+    warp_wide(decoder, "tensor", cost=8)
+    m, n, k = take_shape(decoder)
+    decoder.allow("rn")
+    saturate = decoder.take("satfinite") is not None
+    order = (decoder.need("row", "col"), decoder.need("row", "col"))
+    d_type, a_type = decoder.need(*ACCUMULATORS), decoder.need(*ELEMENT_BITS)
+    b_type, c_type = decoder.need(*ELEMENT_BITS), decoder.need(*ACCUMULATORS)
+    register_bits = 64 if a_type == "f64" else 32
+    pieces, remainder = divmod(k * ELEMENT_BITS[a_type], 4 * register_bits)
+    if order != ("row", "col") or m not in (8, 16) or n != 8 or remainder or decoder.modifiers:
+        raise Unsupported
+    register, (d, a, b, c) = f"b{register_bits}", decoder.operands(4)
+    read_a = fragment_reader(decoder, decoder.items(a, pieces * m // 8), register)
+    read_b = fragment_reader(decoder, decoder.items(b, pieces), register)
+    read_c = fragment_reader(decoder, decoder.items(c, m // (8 if c_type == "f16" else 4)), register)
+    write = fragment_writer(decoder, decoder.items(d, m // (8 if d_type == "f16" else 4)), register)
+
+    def run(group: Group) -> None:
+        require_whole_warps(group.lanes)
+        product = _operand(group, read_a(group), a_type, m) @ _operand(group, read_b(group), b_type, None)
+        write(
+            group, accumulate(layouts.accumulator_elements(product), read_c(group), c_type, d_type, saturate)
+        )
+
+    return run
+
+
+def _matrix_rows(
+    decoder: Decoder, kind: str, place: Operand
+) -> tuple[int, Callable[[Group], tuple[Lanes, Array]]]:
+    """The number of matrices, and a reader of the lanes that address their rows with those addresses."""
+    warp_wide(decoder, kind, cost=30)
+    decoder.need("m8n8")
+    decoder.need("b16")
+    count, space, address = (
+        int(decoder.need("x1", "x2", "x4")[1]),
+        take_space(decoder),
+        decoder.address(place),
+    )
+
+    def rows(group: Group) -> tuple[Lanes, Array]:
+        lanes, addresses = group.lanes, address(group)
+        require_whole_warps(lanes)
+        if count < 4:
+            used = lanes.lane_id < 8 * count
+            lanes, addresses = lanes.where(used), addresses[used]
+        if space != "shared":
+            for at in (window_of(addresses) != SHARED_WINDOW).nonzero()[0][:1]:
+                raise Violation(
+                    "out_of_bounds", lanes.index[at], f"{addresses[at]:#x} is not in shared memory"
+                )
+            addresses = addresses - SHARED_WINDOW
+        return lanes, addresses
+
+    return count, rows
+
+
+def _load_matrix(decoder: Decoder) -> Run:
+    target, place = decoder.operands(2)
+    count, rows = _matrix_rows(decoder, "shared_load", place)
+    transposed, write = decoder.take("trans"), fragment_writer(decoder, decoder.items(target, count), "b32")
+
+    def run(group: Group) -> None:
+        data = spaces.load(group.batch, "shared", *rows(group), 16, COLLECTIVE)
+        if transposed:
+            data = layouts.transpose_8x8(data)
+        write(group, data.view(np.uint32).reshape(-1, count, WARP).swapaxes(0, 1).reshape(count, -1))
+
+    return run
+
+
+def _store_matrix(decoder: Decoder) -> Run:
+    place, origin = decoder.operands(2)
+    count, rows = _matrix_rows(decoder, "shared_store", place)
+    transposed, read = decoder.take("trans"), fragment_reader(decoder, decoder.items(origin, count), "b32")
+
+    def run(group: Group) -> None:
+        lanes, addresses = rows(group)
+        data = np.stack([register.reshape(-1, WARP) for register in read(group)], axis=1)
+        if transposed:
+            data = layouts.transpose_8x8(data)
+        spaces.store(group.batch, "shared", lanes, addresses, data.reshape(-1).view(chunk(16)), COLLECTIVE)
+
+    return run
+
+
+def _move_matrix(decoder: Decoder) -> Run:
+    warp_wide(decoder, "shuffle", cost=5)
+    for modifier in ("m8n8", "trans", "b16"):
+        decoder.need(modifier)
+    target, origin = decoder.operands(2)
+    read, sink = fragment_reader(decoder, [origin], "b32"), decoder.sink(target, "b32")
+
+    def run(group: Group) -> None:
+        require_whole_warps(group.lanes)
+        sink(group, layouts.transpose_8x8(np.ascontiguousarray(read(group)[0])).reshape(-1).view(np.uint32))
+
+    return run
+
+
+HANDLERS: dict[str, Handler] = {
+    "mma": _mma,
+    "ldmatrix": _load_matrix,
+    "stmatrix": _store_matrix,
+    "movmatrix": _move_matrix,
+}

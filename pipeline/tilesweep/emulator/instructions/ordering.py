@@ -1,0 +1,61 @@
+"""The modifiers that memory instructions share: state space, memory order and cache hints."""
+
+from dataclasses import dataclass
+
+from tilesweep.emulator.arrays import Array
+from tilesweep.emulator.machine.batch import Batch
+from tilesweep.emulator.machine.decoder import Decoder
+from tilesweep.emulator.machine.group import Group
+from tilesweep.emulator.memory import spaces
+from tilesweep.emulator.races.fences import Fences
+
+SHARED_SPACES = ("shared", "shared::cta", "shared::cluster")
+SCOPES = ("cta", "cluster", "gpu", "sys")
+_SPACES = ("global", "local", "const", "param", "param::entry", "param::func", *SHARED_SPACES)
+_CACHE_OPERATORS = ("ca", "cg", "cs", "lu", "cv", "wb", "wt", "nc")
+
+
+def take_space(decoder: Decoder) -> str:
+    return (decoder.take(*_SPACES) or "generic").partition("::")[0]
+
+
+def skip_cache_hints(decoder: Decoder) -> None:
+    decoder.allow(*_CACHE_OPERATORS, *(m for m in decoder.modifiers if m.startswith(("L1::", "L2::"))))
+
+
+def fences(batch: Batch) -> Fences:
+    return Fences(batch.clocks)
+
+
+@dataclass(frozen=True)
+class Order:
+    """The synchronising effects of a strong access."""
+
+    releases: bool
+    acquires: bool
+    device_wide: bool
+
+    @classmethod
+    def take(cls, decoder: Decoder) -> "Order | None":
+        """None for a weak access."""
+        decoder.allow("weak", "mmio")
+        semantics = decoder.take("volatile", "relaxed", "acquire", "release", "acq_rel")
+        scope = decoder.take(*SCOPES)
+        if semantics is None and scope is None:
+            return None
+        return cls(semantics in ("release", "acq_rel"), semantics in ("acquire", "acq_rel"), scope != "cta")
+
+    def apply(self, group: Group, space: str, addresses: Array, reads: bool, writes: bool) -> None:
+        """Call after the access itself."""
+        batch, lanes = group.batch, group.lanes
+        if not batch.launch.history.check_races:
+            return
+        state = batch.unit(fences)
+        if self.releases:
+            state.release(lanes, self.device_wide)
+        state.communicate(lanes, spaces.flag_names(batch, space, lanes, addresses), reads, writes)
+        if self.acquires:
+            state.acquire(lanes, self.device_wide)
+
+
+RELAXED = Order(releases=False, acquires=False, device_wide=True)

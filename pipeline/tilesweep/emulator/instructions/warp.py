@@ -1,0 +1,221 @@
+"""Warp collectives: shuffles, votes, matches and reductions. Each waits until its members are present."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilesweep.emulator.arrays import WARP, Array, every, first, some
+from tilesweep.emulator.faults import Violation
+from tilesweep.emulator.instructions.atomics import OPERATIONS, numeric
+from tilesweep.emulator.machine.decoder import Decoder, Handler
+from tilesweep.emulator.machine.group import Group
+from tilesweep.emulator.machine.lanes import Lanes
+from tilesweep.emulator.machine.steps import Gate, Run, Sink, Source
+from tilesweep.emulator.ptx.syntax import Number, Operand
+
+FULL_MASK = 0xFFFFFFFF
+OPEN = np.ones(1, np.bool_)
+_BITS = np.arange(WARP, dtype=np.uint32)
+
+
+def warp_bits(flags: Array) -> Array:
+    """A flag for each lane of the batch -> a mask for each warp."""
+    return np.packbits(flags, bitorder="little").view(np.uint32)
+
+
+def _ballot(lanes: Lanes, votes: Array | bool) -> Array:
+    """For each lane, the mask of the lanes of its warp that are here and vote true."""
+    flags = np.zeros(lanes.roster.size, np.bool_)
+    flags[lanes.index] = votes
+    return warp_bits(flags).take(lanes.warp)
+
+
+def _absent(lanes: Lanes, members: Array) -> Array:
+    """For each lane, the members that are still running but are not here."""
+    return members & warp_bits(lanes.roster.alive).take(lanes.warp) & ~_ballot(lanes, True)  # type: ignore[no-any-return]
+
+
+def require_membership(lanes: Lanes, members: Array) -> None:
+    if len(members) == 1 and members[0] == FULL_MASK:
+        return
+    if some(outside := members >> lanes.lane_id & 1 == 0):
+        at = first(outside)
+        detail = (
+            f"its own lane is not in its member mask {lanes.spread(members)[at]:#010x}, which is undefined"
+        )
+        raise Violation("deadlock", lanes.index[at], detail)
+
+
+def _members_gate(members: Source) -> Gate:
+    def ready(group: Group) -> Array:
+        return OPEN if group.lanes.whole_warps else _absent(group.lanes, members(group)) == 0
+
+    def waits_for(group: Group) -> str:
+        return f"lanes {_absent(group.lanes, members(group))[0]:#010x} of its warp, which never get here"
+
+    return Gate(ready, waits_for)
+
+
+WHOLE_WARP = _members_gate(lambda group: np.array([FULL_MASK], np.uint32))
+
+
+def require_whole_warps(lanes: Lanes) -> None:
+    if not lanes.whole_warps:
+        at = first(_ballot(lanes, True) != FULL_MASK)
+        raise Violation("deadlock", lanes.index[at], "the instruction needs all 32 threads of the warp")
+
+
+def _members(decoder: Decoder, operand: Operand) -> Source:
+    decoder.need("sync")
+    decoder.classify("shuffle", cost=8)
+    source = decoder.source(operand, "b32")
+    full = isinstance(operand, Number) and operand.value in (-1, FULL_MASK)
+    decoder.step.gate = WHOLE_WARP if full else _members_gate(source)
+
+    def members(group: Group) -> Array:
+        mask = source(group)
+        require_membership(group.lanes, mask)
+        return mask
+
+    return members
+
+
+def _value_and_flag(decoder: Decoder, operand: Operand) -> tuple[Sink, Sink | None]:
+    """The destinations `d` or `d|p`."""
+    value, *flag = decoder.items(operand) or decoder.items(operand, 1)
+    return decoder.sink(value, "b32"), decoder.sink(flag[0], "pred") if flag else None
+
+
+def _by_warp(lanes: Lanes, values: Array) -> Array:
+    """[lanes, 32]: the value of every lane of each lane's warp; zero for those that are not here."""
+    table = np.zeros(lanes.roster.size, values.dtype)
+    table[lanes.index] = values
+    return table.reshape(-1, WARP)[lanes.warp]  # type: ignore[no-any-return]
+
+
+def shuffle_source(mode: str, lane: Array, offset: Array, control: Array) -> tuple[Array, Array]:
+    """The lane that each lane reads, and whether that was in range."""
+    offset, segment = offset & 31, control >> 8 & 31
+    bound = lane & segment | control & 31 & ~segment
+    if mode == "up":
+        source = lane - offset
+    elif mode == "down":
+        source = lane + offset
+    else:
+        source = lane ^ offset if mode == "bfly" else lane & segment | offset & ~segment
+    valid = source >= bound if mode == "up" else source <= bound
+    return np.where(valid, source, lane), valid
+
+
+def _shuffle(decoder: Decoder) -> Run:
+    mode = decoder.need("up", "down", "bfly", "idx")
+    decoder.need("b32")
+    target, *inputs, mask = decoder.operands(5)
+    value, offset, control = decoder.sources(inputs, "b32")
+    members, (sink, flag) = _members(decoder, mask), _value_and_flag(decoder, target)
+    one_warp = np.arange(WARP)
+
+    def run(group: Group) -> None:
+        lanes, offsets, controls = group.lanes, offset(group), control(group)
+        members(group)
+        values = lanes.spread(value(group))
+        if lanes.whole_warps and len(offsets) == len(controls) == 1 and flag is None:
+            source, _ = shuffle_source(mode, one_warp, offsets, controls)
+            return sink(group, values.reshape(-1, WARP).take(source, axis=1).reshape(-1))
+        source, valid = shuffle_source(mode, lanes.lane_id, offsets, controls)
+        table = np.zeros(lanes.roster.size, np.uint32)  # what an absent lane gives is undefined
+        table[lanes.index] = values
+        sink(group, table[lanes.index - lanes.lane_id + source])
+        return flag(group, valid) if flag else None
+
+    return run
+
+
+_VOTES: dict[str, Callable[[Array, Array], Any]] = {
+    "all": lambda ayes, voters: ayes == voters,
+    "any": lambda ayes, voters: ayes != 0,
+    "uni": lambda ayes, voters: (ayes == voters) | (ayes == 0),
+    "ballot": lambda ayes, voters: ayes,
+}
+
+
+def _vote(decoder: Decoder) -> Run:
+    decide = _VOTES[decoder.need(*_VOTES)]
+    target, opinion, mask = decoder.operands(3)
+    vote, members = decoder.source(opinion, "pred"), _members(decoder, mask)
+    sink = decoder.sink(target, decoder.need("pred", "b32"))
+
+    def run(group: Group) -> None:
+        voters = members(group) & _ballot(group.lanes, True)
+        sink(group, decide(_ballot(group.lanes, vote(group)) & voters, voters))
+
+    return run
+
+
+def _match(decoder: Decoder) -> Run:
+    unanimous, type_ = decoder.need("any", "all") == "all", decoder.need("b32", "b64")
+    target, origin, mask = decoder.operands(3)
+    value, members = decoder.source(origin, type_), _members(decoder, mask)
+    sink, flag = _value_and_flag(decoder, target)
+
+    def run(group: Group) -> None:
+        lanes, values = group.lanes, group.lanes.spread(value(group))
+        voters = members(group) & _ballot(lanes, True)
+        equal = warp_bits((_by_warp(lanes, values) == values[:, None]).reshape(-1)) & voters
+        sink(group, equal * (equal == voters) if unanimous else equal)
+        if flag:
+            flag(group, equal == voters)
+
+    return run
+
+
+def _reduce(decoder: Decoder) -> Run:
+    operation: Any = OPERATIONS[decoder.need("add", "min", "max", "and", "or", "xor")]
+    dtype = numeric(decoder.need("u32", "s32", "b32"))
+    target, origin, mask = decoder.operands(3)
+    value, members, sink = decoder.source(origin, "b32"), _members(decoder, mask), decoder.sink(target, "b32")
+
+    def run(group: Group) -> None:
+        lanes, values = group.lanes, group.lanes.spread(value(group)).view(dtype)
+        voters = members(group) & _ballot(lanes, True)
+        table = _by_warp(lanes, values)
+        if not every(voters == FULL_MASK):
+            neutral = 0 if operation.identity == 0 else values[:, None]
+            table = np.where(voters[:, None] >> _BITS & 1, table, neutral)
+        sink(group, operation.reduce(table, axis=1, dtype=dtype).view(np.uint32))
+
+    return run
+
+
+def _elect(decoder: Decoder) -> Run:
+    target, mask = decoder.operands(2)
+    number, flag = decoder.items(target, 2)
+    members, leader, elected = (
+        _members(decoder, mask),
+        decoder.sink(number, "b32"),
+        decoder.sink(flag, "pred"),
+    )
+
+    def run(group: Group) -> None:
+        voters = members(group) & _ballot(group.lanes, True)
+        lowest = np.bitwise_count(~voters & voters - 1).astype(np.uint32)
+        leader(group, lowest)
+        elected(group, lowest == group.lanes.lane_id)
+
+    return run
+
+
+def _active_mask(decoder: Decoder) -> Run:
+    sink = decoder.sink(decoder.operands(1)[0], decoder.need("b32"))
+    return lambda group: sink(group, _ballot(group.lanes, True))
+
+
+HANDLERS: dict[str, Handler] = {
+    "shfl": _shuffle,
+    "vote": _vote,
+    "match": _match,
+    "redux": _reduce,
+    "elect": _elect,
+    "activemask": _active_mask,
+}

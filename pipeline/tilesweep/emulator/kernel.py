@@ -1,0 +1,88 @@
+"""RawKernel: a CUDA kernel that runs on the CPU."""
+
+from collections.abc import Hashable, Sequence
+from typing import Self
+
+from tilesweep.emulator import instructions, launch
+from tilesweep.emulator.arguments import Argument
+from tilesweep.emulator.counters import Counters
+from tilesweep.emulator.faults import KernelFault
+from tilesweep.emulator.launch import Call, Dimensions
+from tilesweep.emulator.machine.program import Program
+from tilesweep.emulator.ptx.declarations import missing_entry
+from tilesweep.emulator.ptx.parser import parse
+
+
+class RawKernel:
+    """Mirrors `cupy.RawKernel`, on NumPy arrays. `name` may be a template instantiation."""
+
+    def __init__(
+        self,
+        code: str,
+        name: str,
+        options: Sequence[str] = (),
+        arch: str = "sm_80",
+        *,
+        include_dirs: Sequence[str] = (),
+        filename: str = "kernel.cu",
+    ) -> None:
+        from tilesweep.compiler.nvrtc import compile_cuda  # from_ptx works without a compiler
+
+        binary = compile_cuda(code, (name,), arch, options, include_dirs, filename)
+        self._load(binary.ptx, binary.lowered[name])
+
+    @classmethod
+    def from_ptx(cls, ptx: str, name: str) -> Self:
+        kernel = cls.__new__(cls)
+        kernel._load(ptx, name)
+        return kernel
+
+    def _load(self, ptx: str, name: str) -> None:
+        module = parse(ptx)
+        entries = {f.name: f for f in module.functions.values() if f.is_entry and f.body is not None}
+        if name not in entries:
+            raise missing_entry(name, list(entries))
+        self.ptx = ptx
+        self.name = name
+        self._program = Program(module, entries[name], instructions.decode)
+
+    def __call__(
+        self,
+        grid: Dimensions,
+        block: Dimensions,
+        args: Sequence[Argument],
+        shared_mem: int = 0,
+        *,
+        blocks: Sequence[Sequence[int]] | None = None,
+        cluster: Dimensions | None = None,
+        max_steps: int | None = None,
+        check_races: bool = True,
+    ) -> Counters:
+        """Run the kernel, updating arrays in place. Raises KernelFault at the first fault."""
+        call = Call(grid, block, args, shared_mem, blocks, cluster)
+        return self.run_many([call], max_steps=max_steps, check_races=check_races)[0]
+
+    def run_many(
+        self, calls: Sequence[Call], *, max_steps: int | None = None, check_races: bool = True
+    ) -> list[Counters]:
+        """Run independent launches together, which is much faster than one by one when they are small.
+
+        No call may write what another reads or writes.
+        """
+        # Calls would meet in a __device__ variable, so a kernel that has one runs them in turn.
+        apart = any(
+            v.space == "global" and not v.name.startswith(("$", "__"))
+            for v in self._program.layout.module_data
+        )
+        groups: dict[Hashable, list[int]] = {}
+        for index, call in enumerate(calls):
+            groups.setdefault(index if apart else launch.block_shape(self._program, call), []).append(index)
+        results: dict[int, Counters] = {}
+        for indices in groups.values():
+            try:
+                counters = launch.run(self._program, [calls[i] for i in indices], max_steps, check_races)
+            except KernelFault as fault:
+                fault.call = indices[fault.call]
+                raise fault.with_traceback(None) from None
+            results.update(zip(indices, counters, strict=True))
+        return [results[index] for index in range(len(calls))]

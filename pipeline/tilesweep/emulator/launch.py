@@ -1,0 +1,159 @@
+"""Checks a launch's shape, cuts its blocks into batches, and runs them."""
+
+import operator
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from tilesweep.emulator.arguments import Argument, Binder
+from tilesweep.emulator.arrays import Array
+from tilesweep.emulator.counters import Counters
+from tilesweep.emulator.machine.batch import Batch, Launch
+from tilesweep.emulator.machine.lanes import Dim3, Geometry, column_bits
+from tilesweep.emulator.machine.program import Program
+from tilesweep.emulator.machine.scheduler import Scheduler
+from tilesweep.emulator.machine.tally import Tally
+from tilesweep.emulator.memory.global_memory import GlobalMemory
+from tilesweep.emulator.memory.layout import MAX_SHARED_BYTES
+from tilesweep.emulator.memory.shared import window_bytes
+from tilesweep.emulator.races.history import TIME_SHIFT, History
+from tilesweep.errors import InputError
+
+Dimensions = int | Sequence[int]
+
+DEFAULT_MAX_STEPS = 5_000_000
+_BATCH_LANES = 16384
+_BATCH_SHARED_BYTES = 16 << 20
+_RESIDENT_LANES = 1 << 18  # about what a large GPU holds; bounds the batches that wait for one another
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+_BLOCK_LIMITS = (1024, 1024, 64)
+_MAX_THREADS = 1024
+_MAX_CLUSTER = 16
+
+
+@dataclass(frozen=True)
+class Call:
+    """One launch. `blocks` lists the (x, y, z) indices to run, each with its whole cluster; None runs all."""
+
+    grid: Dimensions
+    block: Dimensions
+    args: Sequence[Argument]
+    shared_mem: int = 0
+    blocks: Sequence[Sequence[int]] | None = None
+    cluster: Dimensions | None = None  # for a kernel that does not declare __cluster_dims__
+
+
+def _dim3(value: Dimensions, what: str, limits: Dim3) -> Dim3:
+    try:
+        sizes = [operator.index(size) for size in (value if np.iterable(value) else [value])]  # type: ignore[arg-type, union-attr]
+    except TypeError:
+        sizes = []
+    x, y, z = (*sizes, 1, 1, 1)[:3]
+    if not 1 <= len(sizes) <= 3 or not all(
+        1 <= size <= limit for size, limit in zip(sizes, limits, strict=False)
+    ):
+        raise InputError(f"{what} must be 1 to 3 positive integers of at most {limits}, not {value!r}")
+    return x, y, z
+
+
+def block_shape(program: Program, call: Call) -> tuple[Dim3, Dim3, int]:
+    """The block size, cluster size and dynamic shared bytes. Calls that agree on them can run in lockstep."""
+    attributes = program.entry.attributes
+    block = _dim3(call.block, "block", _BLOCK_LIMITS)
+    limit = min(prod(attributes.get("maxntid", [_MAX_THREADS])), _MAX_THREADS)
+    if prod(block) > limit:
+        raise InputError(f"a block of {prod(block)} threads exceeds this kernel's limit of {limit}")
+    if "reqntid" in attributes and block != _dim3(attributes["reqntid"], ".reqntid", _BLOCK_LIMITS):
+        raise InputError(f"the kernel requires a block of {attributes['reqntid']}, not {block}")
+    shapes = (attributes.get("reqnctapercluster"), call.cluster)
+    clusters = {_dim3(shape, "cluster", (_MAX_CLUSTER,) * 3) for shape in shapes if shape is not None}
+    if len(clusters) > 1:
+        raise InputError(f"the kernel requires a cluster of {shapes[0]}, not {call.cluster}")
+    cluster = clusters.pop() if clusters else (1, 1, 1)
+    if prod(cluster) > _MAX_CLUSTER:
+        raise InputError(f"a cluster has at most {_MAX_CLUSTER} blocks, not {prod(cluster)}")
+    static = program.layout.static_shared_bytes
+    if not 0 <= call.shared_mem <= MAX_SHARED_BYTES - static:
+        detail = f"{call.shared_mem} dynamic and {static} static bytes"
+        raise InputError(f"shared memory must be from 0 to {MAX_SHARED_BYTES} bytes, not {detail}")
+    return block, cluster, int(call.shared_mem)
+
+
+def _indices(extent: Sequence[int]) -> Array:
+    """[count, 3], with x changing fastest."""
+    return np.indices(extent[::-1]).reshape(3, -1)[::-1].T
+
+
+def _block_indices(grid: Dim3, cluster: Dim3, chosen: Sequence[Sequence[int]] | None, most: int) -> Array:
+    if np.any(np.mod(grid, cluster)):
+        raise InputError(f"the grid {grid} is not a multiple of the cluster {cluster}")
+    if chosen is None:
+        if prod(grid) > most:
+            raise InputError(f"the grid {grid} is too large to emulate; choose some of it with blocks=")
+        clusters = _indices(np.floor_divide(grid, cluster).tolist())
+    else:
+        wanted = [(*map(int, index), 0, 0)[:3] for index in chosen]
+        for index in wanted:
+            if len(index) < 3 or not all(0 <= i < size for i, size in zip(index, grid, strict=True)):
+                raise InputError(f"block {index} is outside the grid {grid}")
+        clusters = np.unique(np.array(wanted, np.int64).reshape(-1, 3)[:, ::-1] // cluster[::-1], axis=0)[
+            :, ::-1
+        ]
+    return (clusters[:, None] * cluster + _indices(cluster)).reshape(-1, 3)  # type: ignore[no-any-return]
+
+
+def _geometry(calls: Sequence[Call], block: Dim3, cluster: Dim3) -> Geometry:
+    grids = [_dim3(call.grid, "grid", _GRID_LIMITS) for call in calls]
+    empty = np.zeros(0, np.int64)
+    most = (1 << TIME_SHIFT - column_bits(Geometry(block, cluster, empty, empty, empty))) // len(calls)
+    indices = [
+        _block_indices(grid, cluster, call.blocks, most) for grid, call in zip(grids, calls, strict=True)
+    ]
+    owners = np.repeat(np.arange(len(calls)), [len(part) for part in indices])
+    return Geometry(block, cluster, np.array(grids), owners, np.concatenate(indices))
+
+
+def _batches(launch: Launch) -> deque[tuple[int, int]]:
+    """The first block and block count of each batch. They are of even size, in whole clusters."""
+    geometry, size = launch.geometry, launch.geometry.cluster_size
+    window = window_bytes(launch.program.layout, launch.shared_bytes)
+    fitting = max(min(_BATCH_LANES // geometry.stride, _BATCH_SHARED_BYTES // window) // size, 1)
+    clusters = len(geometry.calls) // size
+    count = -(-clusters // fitting)
+    edges = [clusters * index // count * size for index in range(count + 1)] if count else []
+    return deque((start, end - start) for start, end in zip(edges, edges[1:], strict=False))
+
+
+def _run_batches(launch: Launch) -> None:
+    """One batch at a time, unless it spins on a flag that another has yet to write."""
+    waiting, resident = _batches(launch), deque[Scheduler]()
+    while waiting or resident:
+        if waiting and sum(other.batch.roster.size for other in resident) < _RESIDENT_LANES:
+            resident.appendleft(Scheduler(Batch(launch, *waiting.popleft())))
+        scheduler = resident.popleft()
+        if scheduler.run():
+            scheduler.batch.close()
+        else:
+            resident.append(scheduler)
+
+
+def run(program: Program, calls: Sequence[Call], max_steps: int | None, check_races: bool) -> list[Counters]:
+    """Run calls that have the same `block_shape`."""
+    block, cluster, shared_bytes = block_shape(program, calls[0])
+    geometry = _geometry(calls, block, cluster)
+    binder = Binder(program.layout)
+    parameters = np.zeros((len(calls), max(program.layout.parameter_bytes, 1)), np.uint8)
+    addresses = np.array([binder.bind(call.args, row) for call, row in zip(calls, parameters, strict=True)])
+    memory, tally = GlobalMemory(binder.allocations), Tally(len(calls))
+    history, limit = History(geometry, check_races), DEFAULT_MAX_STEPS if max_steps is None else max_steps
+    try:
+        with np.errstate(all="ignore"):
+            _run_batches(
+                Launch(program, geometry, shared_bytes, memory, parameters, addresses, history, tally, limit)
+            )
+    finally:
+        memory.close()
+    return tally.counters(list(program.sites), np.bincount(geometry.calls, minlength=len(calls)).tolist())

@@ -1,0 +1,1 @@
+"""Threads, registers, decoded programs and the scheduler."""

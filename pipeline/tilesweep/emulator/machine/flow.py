@@ -1,0 +1,91 @@
+"""Control-flow analysis: an order of blocks that makes threads reconverge, and register liveness."""
+
+from collections import defaultdict
+
+from tilesweep.emulator.machine.steps import Block
+
+
+def _reverse_postorder(entry: Block) -> list[Block]:
+    order, seen = [], {entry}
+    stack = [(entry, iter(entry.successors))]
+    while stack:
+        block, successors = stack[-1]
+        child = next((successor for successor in successors if successor not in seen), None)
+        if child is None:
+            order.append(block)
+            stack.pop()
+        else:
+            seen.add(child)
+            stack.append((child, iter(child.successors)))
+    return order[::-1]
+
+
+def _loops(order: list[Block], position: dict[Block, int]) -> dict[Block, set[Block]]:
+    """The body of the loop that each header starts."""
+    predecessors = defaultdict(list)
+    for block in order:
+        for successor in block.successors:
+            predecessors[successor].append(block)
+    loops = {}
+    for header in order:
+        stack = [block for block in predecessors[header] if position[block] >= position[header]]
+        if stack:
+            loops[header] = body = {header}
+            while stack:
+                block = stack.pop()
+                if block not in body and position[block] > position[header]:
+                    body.add(block)
+                    stack += predecessors[block]
+    return loops
+
+
+def arrange(entry: Block) -> list[Block]:
+    """The reachable blocks: each after all that lead to it, and a loop's body before its exits.
+
+    Running the earliest block first then lets stragglers catch up wherever paths join. The order
+    of the text would not do, because compilers move rare paths to the end.
+    """
+    order = _reverse_postorder(entry)
+    position = {block: index for index, block in enumerate(order)}
+    enclosing = defaultdict(list)
+    for header, body in _loops(order, position).items():
+        header.spins = any(step.polls for block in body for step in block.steps)
+        for block in body:
+            enclosing[block].append(position[header])
+    for block in order:
+        # `@p bra done; bra top;` closes a loop just as `@!p bra top;` does.
+        hops = [s.next if len(s.steps) == 1 and s.steps[0].targets else None for s in block.successors]
+        block.closes_loop = any(
+            target is not None
+            and position[target] in enclosing[block]
+            and position[target] <= position[block]
+            for target in (*block.successors, *hops)
+        )
+    return sorted(order, key=lambda block: (*enclosing[block], position[block]))
+
+
+def mark_dead_registers(order: list[Block]) -> None:
+    """Fill in `Block.dead`. Dropping dead values keeps memory small and reconvergence cheap."""
+    needs: dict[Block, set[int]] = {}
+    kills: dict[Block, set[int]] = {}
+    for block in order:
+        needs[block], kills[block] = need, kill = set[int](), set[int]()
+        for step in block.steps:
+            need.update(register for register in step.reads if register not in kill)
+            if step.guard is None:
+                kill.update(step.writes)
+    live_in = {block: set(needs[block]) for block in order}
+
+    def live_out(block: Block) -> set[int]:
+        return set[int]().union(*(live_in[successor] for successor in block.successors))
+
+    changed = True
+    while changed:
+        changed = False
+        for block in reversed(order):
+            before = len(live_in[block])
+            live_in[block] |= live_out(block) - kills[block]
+            changed |= len(live_in[block]) != before
+    for block in order:
+        touched = needs[block].union(*(step.writes for step in block.steps))
+        block.dead = tuple(touched - live_out(block))

@@ -1,0 +1,58 @@
+"""Special registers, such as %tid.x."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from tilesweep.emulator.arrays import Array
+from tilesweep.emulator.machine.group import Group
+from tilesweep.emulator.machine.lanes import Geometry
+
+_Special = Callable[[Group, Geometry], Any]
+
+
+def _block(group: Group) -> Array:
+    return group.lanes.block + group.lanes.roster.first_block
+
+
+def _axis(axis: int) -> dict[str, _Special]:
+    def thread_index(group: Group, shape: Geometry) -> Array:
+        return group.lanes.thread // int(np.prod(shape.block[:axis])) % shape.block[axis]
+
+    return {
+        "%tid": thread_index,
+        "%ntid": lambda g, shape: shape.block[axis],
+        "%ctaid": lambda g, shape: shape.indices[_block(g), axis],
+        "%nctaid": lambda g, shape: shape.grids[g.lanes.call, axis],
+        "%clusterid": lambda g, shape: shape.indices[_block(g), axis] // shape.cluster[axis],
+        "%nclusterid": lambda g, shape: shape.grids[g.lanes.call, axis] // shape.cluster[axis],
+        "%cluster_ctaid": lambda g, shape: shape.indices[_block(g), axis] % shape.cluster[axis],
+        "%cluster_nctaid": lambda g, shape: shape.cluster[axis],
+    }
+
+
+SPECIAL_REGISTERS: dict[str, _Special] = {
+    **{f"{name}.{letter}": read for axis, letter in enumerate("xyz") for name, read in _axis(axis).items()},
+    "%laneid": lambda g, shape: g.lanes.lane_id,
+    "%warpid": lambda g, shape: g.lanes.thread >> 5,
+    "%nwarpid": lambda g, shape: 64,
+    "%lanemask_eq": lambda g, shape: 1 << g.lanes.lane_id,
+    "%lanemask_lt": lambda g, shape: (1 << g.lanes.lane_id) - 1,
+    "%lanemask_le": lambda g, shape: (2 << g.lanes.lane_id) - 1,
+    "%lanemask_gt": lambda g, shape: -(2 << g.lanes.lane_id),
+    "%lanemask_ge": lambda g, shape: -(1 << g.lanes.lane_id),
+    "%cluster_ctarank": lambda g, shape: g.lanes.block % shape.cluster_size,
+    "%cluster_nctarank": lambda g, shape: shape.cluster_size,
+    "%is_explicit_cluster": lambda g, shape: shape.cluster_size > 1,
+    "%dynamic_smem_size": lambda g, shape: g.batch.launch.shared_bytes,
+    # Every block has a multiprocessor of its own, and time is counted in steps.
+    "%smid": lambda g, shape: _block(g),
+    "%nsmid": lambda g, shape: len(shape.calls),
+    **dict.fromkeys(("%clock", "%clock64", "%globaltimer"), lambda g, shape: g.batch.steps),
+}
+
+
+def read_special(name: str, dtype: np.dtype[Any], group: Group) -> Array:
+    value = np.atleast_1d(SPECIAL_REGISTERS[name](group, group.lanes.roster.geometry)).astype(dtype)
+    return value[:1] if (value == value[0]).all() else value

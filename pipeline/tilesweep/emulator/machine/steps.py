@@ -1,0 +1,62 @@
+"""Decoded instructions, and the basic blocks that hold them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tilesweep.emulator.arrays import Array
+from tilesweep.emulator.machine.group import Group
+from tilesweep.emulator.ptx.syntax import Instruction
+
+Run = Callable[[Group], None]
+Source = Callable[[Group], Array]
+Sink = Callable[[Group, Array], None]
+
+EXIT = -1  # the target of an instruction that ends its thread
+
+
+def nothing(group: Group) -> None:
+    """The action of an instruction that has no effect on the emulated state."""
+
+
+@dataclass(frozen=True, slots=True)
+class Gate:
+    """Holds lanes in front of a step."""
+
+    ready: Source  # which lanes may pass
+    waits_for: Callable[[Group], str]  # describes the first lane's wait, for a deadlock report
+    expires: bool = False  # the wait may also end unsatisfied, as try_wait's does
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    instruction: Instruction
+    site: int  # index of its source line in the program's table
+    run: Run = nothing
+    kind: str | None = "other"  # its class in the instruction mix; None if it is not counted
+    cost: int = 1  # towards the step limit; roughly proportional to the time it takes
+    reads: list[int] = field(default_factory=list)
+    writes: list[int] = field(default_factory=list)
+    guard: Source | None = None
+    gate: Gate | None = None
+    polls: bool = False  # it may see another thread's write, so a loop around it may be a spin-wait
+    targets: tuple[int, ...] | None = None  # instruction indices; set on a step that ends its block
+    choose: Source | None = None  # for a computed jump: the number of each lane's next block
+
+
+@dataclass(slots=True, eq=False)
+class Block:
+    """Only the first step may have a gate, and only the last may jump."""
+
+    steps: list[Step]
+    number: int = 0
+    rank: tuple[int, ...] = ()  # the scheduler runs the lowest first
+    next: Block | None = None  # None ends the thread
+    taken: Block | None = None  # where `condition` leads
+    condition: Source | None = None
+    successors: list[Block] = field(default_factory=list)
+    dead: tuple[int, ...] = ()  # registers that are not needed after it
+    cost: int = 0
+    closes_loop: bool = False
+    spins: bool = False  # it heads a loop that polls memory

@@ -1,0 +1,1 @@
+"""The state spaces, with their bounds, alignment and initialisation checks."""

@@ -1,0 +1,192 @@
+"""Global memory: the caller's own arrays, read and written in place."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+
+from tilesweep.emulator.arrays import Array, as_bytes, chunk, distinct, every, first, grown, some
+from tilesweep.emulator.buffer import PAGE, PAGE_BITS, Buffer
+from tilesweep.emulator.faults import Violation
+from tilesweep.emulator.machine.lanes import Lanes
+from tilesweep.emulator.memory.layout import ALLOCATION_BITS, FIRST_ALLOCATION, window_of
+from tilesweep.emulator.memory.regions import Region, access_violation
+from tilesweep.emulator.races.shadow import Access, Shadow
+
+# An allocation's traits are bits of one integer, so that one reduction summarises a whole access.
+# The bits above these say which argument it is.
+_READ_ONLY = 1
+_TRACKED = 2
+_UNINITIALIZED = 4
+_FLAG_BITS = 3
+
+
+@dataclass
+class Allocation:
+    name: str
+    array: object  # keeps the memory alive
+    host: int  # the address of its first byte in this process
+    size: int
+    writable: bool
+    role: int = 0  # its position among the arguments
+    buffer: Buffer | None = None
+
+    @classmethod
+    def of(cls, name: str, array: Array, writable: bool = True) -> "Allocation":
+        return cls(name, array, array.ctypes.data, array.nbytes, writable and array.flags.writeable)
+
+
+class Target(NamedTuple):
+    """Addresses that have passed the bounds check."""
+
+    numbers: Array  # of their allocations
+    host: Array  # from the lowest allocation in this process's memory
+    packed: Array  # in a space that has all allocations end to end
+    traits: int  # the union over their allocations
+
+    def select(self, mask: Array) -> "Target":
+        return Target(self.numbers[mask], self.host[mask], self.packed[mask], self.traits)
+
+
+class GlobalMemory:
+    def __init__(self, allocations: list[Allocation]) -> None:
+        self._allocations = allocations
+        self.shadow = Shadow(self, private=False)
+
+        def table(values: list[int]) -> Array:
+            """By allocation number. The entries at both ends stand for every wild pointer."""
+            return np.array([*[0] * FIRST_ALLOCATION, *values, 0], np.int64)
+
+        self._lowest = min(allocation.host for allocation in allocations)
+        self._extent = max(allocation.host + allocation.size for allocation in allocations) - self._lowest
+        self._sizes = table([allocation.size for allocation in allocations])
+        self._hosts = table([allocation.host - self._lowest for allocation in allocations])
+        self._traits = table([_traits(allocation) for allocation in allocations])
+        pages = self._sizes + PAGE - 1 >> PAGE_BITS
+        self._starts = pages.cumsum() - pages << PAGE_BITS
+        self._views: dict[int, Array] = {}
+        # Shadows exist only for the pages that need them. Frame 0 means none.
+        self._frames = np.zeros(int(pages.sum()) + 1, np.int32)
+        self._frame_count = 1
+        self._written = np.zeros(PAGE, np.uint8)
+        for start, buffer in self._buffers():
+            if len(buffer._pages):
+                frames = self.locate(start + (buffer._pages << PAGE_BITS))[0] >> PAGE_BITS
+                self._written_flags().reshape(-1, PAGE)[frames] = buffer._flags
+
+    def _buffers(self) -> list[tuple[int, Buffer]]:
+        starts = self._starts[FIRST_ALLOCATION:].tolist()
+        return [(start, a.buffer) for start, a in zip(starts, self._allocations, strict=False) if a.buffer]
+
+    def close(self) -> None:
+        """Tell each Buffer what has been written to it."""
+        flags = self._written_flags().reshape(-1, PAGE)
+        for start, buffer in self._buffers():
+            frames = self._frames[start >> PAGE_BITS : start + buffer.array.nbytes + PAGE - 1 >> PAGE_BITS]
+            buffer._pages = frames.nonzero()[0]
+            buffer._flags = flags[frames[buffer._pages]]
+        vars(self).clear()
+
+    def locate(self, addresses: Array) -> tuple[Array, int]:
+        pages = addresses >> PAGE_BITS
+        frames = self._frames[pages]
+        if not every(frames):
+            new = distinct(pages[frames == 0])
+            self._frames[new] = np.arange(self._frame_count, self._frame_count + len(new))
+            self._frame_count += len(new)
+            frames = self._frames[pages]
+        return frames.astype(np.int64) << PAGE_BITS | addresses & PAGE - 1, self._frame_count << PAGE_BITS
+
+    def describe(self, address: int) -> str:
+        number = int(self._starts.searchsorted(address, side="right")) - 1
+        return self._describe(number, address - int(self._starts[number]))
+
+    def _describe(self, number: int, offset: int) -> str:
+        if not 0 <= number - FIRST_ALLOCATION < len(self._allocations):
+            what = "a null pointer" if number == 0 else "no buffer"
+            return f"address {((number << ALLOCATION_BITS) + offset) % 2**64:#x} ({what})"
+        allocation = self._allocations[number - FIRST_ALLOCATION]
+        return Region(allocation.name, 0, allocation.size).describe(offset)
+
+    def resolve(self, lanes: Lanes, addresses: Array, width: int, sizes: Array | None = None) -> Target:
+        """Check accesses that are aligned to `width`. `sizes` says how many bytes each really touches."""
+        numbers, offsets = addresses >> ALLOCATION_BITS, addresses & (1 << ALLOCATION_BITS) - 1
+        inside = offsets + (width if sizes is None else sizes) <= self._sizes.take(numbers, mode="clip")
+        if not every(inside) or np.bitwise_or.reduce(offsets) & width - 1:
+            at = first(~inside | (offsets & width - 1 != 0))
+            start = int(window_of(addresses)[at])
+            where = self._describe(start >> ALLOCATION_BITS, int(addresses[at]) - start)
+            raise access_violation(lanes.index[at], width, where, inside[at])
+        traits = int(np.bitwise_or.reduce(self._traits.take(numbers)))
+        return Target(
+            numbers, self._hosts.take(numbers) + offsets, self._starts.take(numbers) + offsets, traits
+        )
+
+    def _view(self, width: int) -> Array:
+        """An element at every byte from the lowest allocation to the highest.
+
+        It lets one gather serve lanes that address different arrays. Most of it is not ours, so it
+        must only ever be indexed with a `Target`, and never copied, printed or passed to `take`.
+        """
+        if width not in self._views:
+            interface = {
+                "version": 3,
+                "data": (self._lowest, False),
+                "shape": (max(self._extent - width + 1, 0),),
+                "strides": (1,),
+                "typestr": chunk(width).str,
+            }
+            self._views[width] = np.asarray(SimpleNamespace(__array_interface__=interface))
+        return self._views[width]
+
+    def peek(self, target: Target, width: int) -> Array:
+        return self._view(width)[target.host]
+
+    def poke(self, target: Target, data: Array) -> None:
+        self._view(data.itemsize)[target.host] = data
+
+    def load(self, access: Access, target: Target) -> Array:
+        self.check_initialized(access.lanes, target, access.width)
+        self.shadow.read(access, target.packed, target.traits >> _FLAG_BITS)
+        return self.peek(target, access.width)
+
+    def store(self, access: Access, target: Target, data: Array) -> None:
+        def unchanged() -> Array:
+            return as_bytes(self.peek(target, access.width)) == as_bytes(data)  # type: ignore[no-any-return]
+
+        if target.traits & _READ_ONLY:
+            at = first(self._traits[target.numbers] & _READ_ONLY)
+            where = self.describe(int(target.packed[at]))
+            raise Violation("out_of_bounds", access.lanes.index[at], f"writes {where}, which is read-only")
+        self.shadow.write(access, target.packed, unchanged, data, target.traits >> _FLAG_BITS)
+        if target.traits & _TRACKED:
+            elements = self.locate(target.packed)[0] // access.width
+            self._written_flags().view(data.dtype)[elements] = np.ones(access.width, np.uint8).view(
+                data.dtype
+            )
+        self.poke(target, data)
+
+    def check_initialized(self, lanes: Lanes, target: Target, width: int) -> None:
+        if not target.traits & _UNINITIALIZED:
+            return
+        elements = self.locate(target.packed)[0] // width
+        missing = as_bytes(self._written_flags().view(chunk(width))[elements]) == 0
+        missing &= (self._traits[target.numbers] & _UNINITIALIZED != 0)[:, None]
+        if some(missing):
+            at, byte = np.argwhere(missing)[0]
+            where = self.describe(int(target.packed[at] + byte))
+            raise Violation("uninitialized", lanes.index[at], f"reads {where}, which no kernel has written")
+
+    def _written_flags(self) -> Array:
+        self._written = grown(self._written, self._frame_count << PAGE_BITS)
+        return self._written
+
+
+def _traits(allocation: Allocation) -> int:
+    traits = 1 << _FLAG_BITS + allocation.role % 56
+    if not allocation.writable:
+        traits |= _READ_ONLY
+    if allocation.buffer:
+        traits |= _TRACKED if allocation.buffer.initialized else _TRACKED | _UNINITIALIZED
+    return traits

@@ -1,0 +1,105 @@
+"""Where everything lives in the emulated address space.
+
+Allocation i starts at i << 40, so an overrun never lands in a neighbour. Global, constant and kernel
+parameter addresses are the same as their generic ones. Shared and local addresses are small offsets,
+and each space has a window among the generic addresses.
+"""
+
+import numpy as np
+
+from tilesweep.emulator.arrays import Array, round_up
+from tilesweep.emulator.machine.values import encode
+from tilesweep.emulator.ptx.syntax import Function, Module, Name, Number, Variable
+from tilesweep.errors import InputError
+
+ALLOCATION_BITS = 40
+SHARED_WINDOW = 1 << ALLOCATION_BITS
+LOCAL_WINDOW = 2 << ALLOCATION_BITS
+FUNCTION_WINDOW = 3 << ALLOCATION_BITS
+FIRST_ALLOCATION = 4
+
+RANK_SHIFT = 24  # a shared::cluster address has its block's rank plus one above this bit
+GUARD_BYTES = 64  # between local variables
+SHARED_GAP = 1024  # between shared variables; a multiple of every alignment that matters
+MAX_SHARED_BYTES = 227 * 1024
+_MAX_GAPS = 24  # so that every shared address fits the 18 bits of a wgmma descriptor
+
+
+def window_of(addresses: Array) -> Array:
+    """The start of the nearest allocation, so that an underrun belongs to the buffer above it."""
+    return addresses + (1 << ALLOCATION_BITS - 1) >> ALLOCATION_BITS << ALLOCATION_BITS
+
+
+def _reachable(module: Module, entry: Function) -> tuple[list[Function], list[Variable]]:
+    """The functions and module-level variables that the kernel can name, in the order declared."""
+    names, pending = {entry.name}, [entry.name]
+    variables = module.scope.variables
+    while pending:
+        name = pending.pop()
+        if name in module.functions:
+            mentions = module.functions[name].mentions
+        else:
+            mentions = {item.text for item in variables[name].initial if isinstance(item, Name)}
+        found = (mentions & (module.functions.keys() | variables.keys())) - names
+        names |= found
+        pending += found
+    functions = [function for name, function in module.functions.items() if name in names]
+    return functions, [variable for name, variable in variables.items() if name in names]
+
+
+class Layout:
+    def __init__(self, module: Module, entry: Function) -> None:
+        self.functions, variables = _reachable(module, entry)
+        variables += [variable for function in self.functions for variable in function.variables]
+        self.addresses: dict[Variable, int] = {}
+        self.parameters: dict[Variable, int] = {}
+        self.parameter_bytes = 0
+        for parameter in entry.parameters:
+            self.parameters[parameter] = round_up(self.parameter_bytes, parameter.alignment)
+            self.parameter_bytes = self.parameters[parameter] + parameter.size
+        self._place_shared([variable for variable in variables if variable.space == "shared"])
+        in_memory = [variable for variable in variables if variable.space in ("global", "const")]
+        for number, variable in enumerate(in_memory, FIRST_ALLOCATION):
+            self.addresses[variable] = number << ALLOCATION_BITS
+        # Like a loaded module's, these keep their values from one launch to the next.
+        self.module_data = {variable: self._initial_bytes(variable) for variable in in_memory}
+
+    def _place_shared(self, variables: list[Variable]) -> None:
+        """Pack the variables as a compiler would, then move each by whole gaps, which keeps its banks."""
+        self.static_shared = [variable for variable in variables if variable.size]
+        packed, gaps = 0, 1
+        for variable in self.static_shared:
+            packed = round_up(packed, variable.alignment)
+            self.addresses[variable] = packed + gaps * SHARED_GAP
+            packed += variable.size
+            gaps = min(gaps + 1, _MAX_GAPS)
+        self.static_shared_bytes = packed
+        dynamic = [variable for variable in variables if not variable.size]
+        alignment = max([16, *(variable.alignment for variable in dynamic)])
+        self.dynamic_shared_start = round_up(packed + gaps * SHARED_GAP, alignment)
+        self.addresses.update(dict.fromkeys(dynamic, self.dynamic_shared_start))
+
+    def function_address(self, name: str) -> int | None:
+        names = [function.name for function in self.functions]
+        return FUNCTION_WINDOW + 16 * names.index(name) if name in names else None
+
+    def function_at(self, address: int) -> Function | None:
+        number, remainder = divmod(address - FUNCTION_WINDOW, 16)
+        return self.functions[number] if not remainder and 0 <= number < len(self.functions) else None
+
+    def _initial_bytes(self, variable: Variable) -> Array:
+        data = np.zeros(variable.size, np.uint8)
+        if variable.initial:
+            values = [encode(self._resolve(item), variable.type) for item in variable.initial]
+            initial = np.concatenate(values).view(np.uint8)
+            data[: len(initial)] = initial
+        return data
+
+    def _resolve(self, item: Name | Number) -> Number:
+        if isinstance(item, Number):
+            return item
+        named = (address for variable, address in self.addresses.items() if variable.name == item.text)
+        address = next(named, None) or self.function_address(item.text)
+        if address is None:
+            raise InputError(f"the PTX initialises a variable with {item.text}, which it does not declare")
+        return Number(address + item.offset)

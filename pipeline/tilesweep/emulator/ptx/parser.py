@@ -1,0 +1,106 @@
+"""Parses a PTX module. Opcodes are not looked at here, so any instruction parses."""
+
+from tilesweep.emulator.faults import PtxError
+from tilesweep.emulator.ptx import declarations
+from tilesweep.emulator.ptx.locations import NO_SOURCE, Locations
+from tilesweep.emulator.ptx.operands import operand_list
+from tilesweep.emulator.ptx.syntax import Function, Instruction, Location, Module, Name, Scope
+from tilesweep.emulator.ptx.tokens import END, Tokens
+
+_LINKAGE = (".visible", ".extern", ".weak", ".common")
+
+
+def parse(ptx: str) -> Module:
+    parser = _Parser(ptx)
+    try:
+        return parser.module()
+    except RecursionError:
+        raise PtxError("brackets are nested too deeply", parser.tokens.line) from None
+
+
+class _Parser:
+    def __init__(self, ptx: str) -> None:
+        self.tokens = Tokens(ptx)
+        self.locations = Locations(ptx)
+
+    def module(self) -> Module:
+        tokens, module = self.tokens, Module()
+        while (token := tokens.peek()) is not END:
+            if token in (".version", ".target", ".address_size", ".file"):
+                line = tokens.line
+                if tokens.rest_of_line() == [".address_size", "32"]:
+                    raise PtxError("only 64-bit addresses are supported", line)
+            elif token in _LINKAGE or token == ";":
+                tokens.next()
+            elif token in (".entry", ".func"):
+                function = self._function(module.scope)
+                if function.body is not None or function.name not in module.functions:
+                    module.functions[function.name] = function
+            elif token in declarations.SPACES:
+                declarations.variables(tokens, module.scope)
+            elif token == ".section":
+                tokens.skip_past("}")
+            elif token in (".pragma", ".alias"):
+                tokens.skip_past(";")
+            else:
+                raise tokens.error("a directive")
+        return module
+
+    def _function(self, outer: Scope) -> Function:
+        tokens = self.tokens
+        function = declarations.signature(tokens)
+        if tokens.accept(";"):
+            return function
+        tokens.expect("{")
+        start = tokens.position
+        self.locations.current = None
+        scope = Scope(outer, variables={p.name: p for p in (*function.parameters, *function.results)})
+        function.body = []
+        self._statements(function, function.body, scope)
+        function.mentions = set(tokens.items[start : tokens.position])
+        return function
+
+    def _statements(self, function: Function, body: list[Instruction], scope: Scope) -> None:
+        tokens = self.tokens
+        while not tokens.accept("}"):
+            token = tokens.peek()
+            if token == ".loc":
+                line = tokens.line
+                self.locations.advance(tokens.rest_of_line(), line)
+            elif tokens.accept("{"):
+                self._statements(function, body, Scope(scope))
+            elif tokens.accept(".reg"):
+                declarations.registers(tokens, scope)
+            elif token in declarations.SPACES:
+                function.variables += declarations.variables(tokens, scope)
+            elif token in (".pragma", ".callprototype", ".calltargets", ";"):
+                tokens.skip_past(";")
+            elif token is not END and tokens.items[tokens.position + 1] == ":":
+                self._label(scope, len(body))
+            else:
+                body.append(self._instruction(scope))
+
+    def _label(self, scope: Scope, index: int) -> None:
+        tokens = self.tokens
+        name = tokens.name()
+        if name in scope.labels:
+            raise PtxError(f"label {name} is defined twice", tokens.line)
+        tokens.expect(":")
+        if tokens.accept(".branchtargets"):
+            scope.tables[name] = tuple(t.text for t in operand_list(tokens, ";") if isinstance(t, Name))
+        else:
+            scope.labels[name] = index
+
+    def _instruction(self, scope: Scope) -> Instruction:
+        tokens = self.tokens
+        line, guard = tokens.line, None
+        if tokens.accept("@"):
+            negated = tokens.accept("!")
+            guard = Name(tokens.name(), negated)
+        if tokens.peek() is END or not tokens.peek()[0].isalpha():
+            raise tokens.error("an instruction or '}'")
+        opcode = tokens.next()
+        while tokens.peek()[0] == ".":  # inline assembly may put spaces between modifiers
+            opcode += tokens.next()
+        location = self.locations.current or Location(NO_SOURCE, line)
+        return Instruction(opcode, operand_list(tokens, ";"), guard, scope, line, location)
