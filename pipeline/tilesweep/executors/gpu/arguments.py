@@ -1,0 +1,51 @@
+"""Kernel arguments. CUDA copies a parameter's size in bytes, whatever was passed, so they are checked."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilesweep.errors import Rejected
+from tilesweep.executors.gpu import driver
+from tilesweep.spec.buffers import Argument, Pointer, Scalar
+from tilesweep.spec.plan import Plan
+
+
+def value_of(argument: Argument, plan: Plan, addresses: Mapping[str, int]) -> np.generic | bytes:
+    if isinstance(argument, Scalar):
+        scalar: np.generic = np.dtype(argument.dtype).type(argument.value)
+        return scalar
+    if isinstance(argument, Pointer):
+        return np.uint64(0 if argument.buffer is None else addresses[argument.buffer])
+    spec = plan.buffer(argument.buffer)
+    return driver.tensor_map(addresses[spec.name], spec.dtype, spec.shape, argument.box, argument.swizzle)
+
+
+def by_value(argument: np.generic | bytes) -> NDArray[Any]:
+    """CuPy passes the bytes of a one-element array as they are."""
+    raw = bytes(argument) if isinstance(argument, bytes) else argument.tobytes()
+    return np.frombuffer(raw, f"V{len(raw)}").copy()
+
+
+def require_match(ptx: str, symbol: str, arguments: Sequence[np.generic | bytes]) -> None:
+    declared = _parameters(ptx, symbol)
+    if len(arguments) != len(declared):
+        raise Rejected(f"{symbol} has {len(declared)} parameters, but is given {len(arguments)} arguments")
+    for place, (argument, (size, kind)) in enumerate(zip(arguments, declared, strict=True), 1):
+        if isinstance(argument, bytes):
+            given, fits = f"a struct of {len(argument)} bytes", len(argument) == size
+        else:
+            # A parameter of raw bits, "b", may hold either a float or an integer.
+            kinds = "bsu" if argument.dtype.kind in "biu" else "bf"
+            given, fits = str(argument.dtype), argument.nbytes == size and kind[0] in kinds
+        if not fits:
+            raise Rejected(f"parameter {place} of {symbol} is {kind}, of {size} bytes, but is given {given}")
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters(ptx: str, symbol: str) -> tuple[tuple[int, str], ...]:
+    from tilesweep.emulator import parameters
+
+    return tuple((each.size, each.type) for each in parameters(ptx, symbol))

@@ -1,0 +1,184 @@
+"""Every call into CuPy: memory, modules, launches, graphs and events, all on one stream."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilesweep.compiler.binary import CudaBinary
+from tilesweep.errors import Rejected
+from tilesweep.executors.base import ExecutionFault
+from tilesweep.executors.gpu import driver
+from tilesweep.executors.gpu.arguments import by_value, require_match, value_of
+from tilesweep.executors.gpu.native import NativeError
+from tilesweep.spec.plan import Plan
+
+Run = Callable[[], None]  # puts work on the stream, and does not wait for it
+
+_SHARED_WITHOUT_OPT_IN = 48 * 1024
+# The driver and the runtime give these errors the same numbers.
+_OUT_OF_MEMORY = 2
+_FAULT_KINDS = {700: "out_of_bounds", 716: "misaligned"}
+
+
+@dataclass(frozen=True)
+class _ForeignStream:
+    pointer: int
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.pointer
+
+
+class Device:
+    """The current CUDA device. Work goes to the caller's stream, given as its handle, or to a new one."""
+
+    def __init__(self, stream: int | None = None) -> None:
+        import cupy
+
+        self._cuda = cupy.cuda
+        self._runtime = cupy.cuda.runtime
+        self._errors = (self._runtime.CUDARuntimeError, self._cuda.driver.CUDADriverError)
+        with self.faults():
+            self._ordinal = self._runtime.getDevice()
+            self.gpu = _describe(self._ordinal)
+            if stream is None:
+                self._stream = self._cuda.Stream(non_blocking=True)
+            else:
+                self._stream = self._cuda.Stream.from_external(_ForeignStream(stream))
+        self.stream: int = self._stream.ptr
+
+    @contextlib.contextmanager
+    def faults(self, during: str = "CUDA", job: int = 0) -> Iterator[None]:
+        """Turn CUDA's errors into ours. After an ExecutionFault this process may never use CUDA again."""
+        try:
+            yield
+        except self._errors as error:
+            if error.status == _OUT_OF_MEMORY:
+                raise Rejected("the GPU has too little free memory for this problem") from None
+            raise ExecutionFault(_FAULT_KINDS.get(error.status, "crash"), f"{during}: {error}", job) from None
+        except NativeError as error:
+            raise ExecutionFault("crash", f"{during}: {error}", job) from None
+
+    @contextlib.contextmanager
+    def memory(self, size: int) -> Iterator[int]:
+        """An allocation of its own, not part of a pool, so that compute-sanitizer knows its bounds."""
+        address = self._runtime.malloc(max(size, 1))
+        try:
+            yield address
+        finally:
+            with contextlib.suppress(*self._errors):  # after a fault every call fails, and the first counts
+                self._runtime.free(address)
+
+    def fill(self, address: int, byte: int, size: int) -> None:
+        self._runtime.memsetAsync(address, byte, size, self.stream)
+
+    def copy(self, address: int, source: int, size: int) -> None:
+        self._runtime.memcpyAsync(address, source, size, self._runtime.memcpyDeviceToDevice, self.stream)
+
+    def upload(self, address: int, array: NDArray[Any]) -> None:
+        self._transfer(address, _host_address(array), array.nbytes, self._runtime.memcpyHostToDevice)
+
+    def download(self, array: NDArray[Any], address: int) -> None:
+        self._transfer(_host_address(array), address, array.nbytes, self._runtime.memcpyDeviceToHost)
+
+    def _transfer(self, to: int, source: int, size: int, kind: int) -> None:
+        self._runtime.memcpyAsync(to, source, size, kind, self.stream)
+        self.synchronize()
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def launcher(
+        self,
+        ptx: str,
+        cubin: bytes,
+        symbol: str,
+        grid: Sequence[int],
+        block: Sequence[int],
+        shared_bytes: int,
+        arguments: Sequence[np.generic | bytes],
+    ) -> Run:
+        """One launch, checked. A cluster's shape is compiled into its kernel, and needs nothing here."""
+        require_match(ptx, symbol, arguments)
+        function = _function(self._ordinal, cubin, symbol)
+        self._allow_shared(function, symbol, shared_bytes)
+        values = tuple(by_value(argument) for argument in arguments)
+        return functools.partial(function, tuple(grid), tuple(block), values, shared_bytes, self._stream)
+
+    def _allow_shared(self, function: Any, symbol: str, dynamic: int) -> None:
+        calls, limit = self._cuda.driver, self.gpu.target.shared_per_block
+        static = calls.funcGetAttribute(calls.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function.ptr)
+        if static + dynamic > limit:
+            raise Rejected(
+                f"{symbol} needs {dynamic} dynamic and {static} static bytes of shared memory; "
+                f"{self.gpu.name} allows {limit} a block"
+            )
+        allowed = calls.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        # It is only ever raised: a launcher made earlier may need more than this one.
+        if static + dynamic > _SHARED_WITHOUT_OPT_IN and dynamic > calls.funcGetAttribute(
+            allowed, function.ptr
+        ):
+            calls.funcSetAttribute(function.ptr, allowed, dynamic)
+
+    def steps(self, plan: Plan, binary: CudaBinary, addresses: Mapping[str, int]) -> list[tuple[str, Run]]:
+        """What one run of the plan puts on the stream, in order, each with a name for messages."""
+        steps: list[tuple[str, Run]] = [
+            (f"clearing {spec.name}", functools.partial(self.fill, addresses[spec.name], 0, spec.nbytes))
+            for spec in plan.buffers
+            if spec.zeroed
+        ]
+        for launch in plan.launches:
+            code = binary.ptx, binary.cubin, binary.lowered[launch.entry]
+            arguments = [value_of(argument, plan, addresses) for argument in launch.args]
+            run = self.launcher(*code, launch.grid, launch.block, launch.shared_bytes, arguments)
+            steps.append((launch.entry, run))
+        return steps
+
+    def launch(self, plan: Plan, binary: CudaBinary, addresses: Mapping[str, int]) -> None:
+        """Run the plan on memory that the caller owns, with an address for each buffer, and do not wait."""
+        with self.faults(plan.kernel):
+            for _, run in self.steps(plan, binary, addresses):
+                run()
+
+    def capture(self, run: Run) -> Run:
+        """As a CUDA graph. It does not keep `run`'s modules or memory alive."""
+        self._stream.begin_capture()
+        try:
+            run()
+        except BaseException:
+            with contextlib.suppress(*self._errors):  # or the stream would stay in capture
+                self._stream.end_capture()
+            raise
+        return functools.partial(self._stream.end_capture().launch, self._stream)
+
+    def elapsed_us(self, run: Run, meanwhile: Callable[[], None] = lambda: None) -> float:
+        start, stop = self._cuda.Event(), self._cuda.Event()
+        start.record(self._stream)
+        run()
+        stop.record(self._stream)
+        meanwhile()
+        stop.synchronize()
+        return 1000 * float(self._cuda.get_elapsed_time(start, stop))
+
+
+_describe = functools.cache(driver.describe)
+
+
+@functools.lru_cache(maxsize=256)
+def _function(ordinal: int, cubin: bytes, symbol: str) -> Any:
+    """A function belongs to one device, and keeps its module loaded."""
+    import cupy
+
+    module = cupy.cuda.Module()
+    module.load(cubin)
+    return module.get_function(symbol)
+
+
+def _host_address(array: NDArray[Any]) -> int:
+    if not (array.flags.c_contiguous or array.flags.f_contiguous):
+        raise ValueError("only a contiguous array can be copied to or from the GPU")
+    return int(array.ctypes.data)
