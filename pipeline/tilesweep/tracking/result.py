@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from tilesweep.errors import InputError
 from tilesweep.files import write_atomically
+from tilesweep.tracking.destination import ARTIFACTS_NAME
 
 FORMAT = 1
 FILE_NAME = "result.json"
@@ -92,3 +94,20 @@ class Result:
             raise
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is not a tilesweep result ({type(error).__name__}: {error})") from None
+
+
+def load_results(folder: Path) -> tuple[list[Result], list[str]]:
+    """Every result under a folder, in job order, and a message for each file that could not be read."""
+    files = []
+    for parent, children, names in os.walk(folder):
+        # MLflow's artifacts are copies.
+        children[:] = [name for name in children if name != ARTIFACTS_NAME and not name.startswith(".")]
+        if FILE_NAME in names:
+            files.append(Path(parent, FILE_NAME))
+    results, unreadable = [], []
+    for file in sorted(files, key=lambda path: [part.zfill(9) for part in path.parts]):
+        try:
+            results.append(Result.load(file))
+        except InputError as error:
+            unreadable.append(str(error))
+    return results, unreadable

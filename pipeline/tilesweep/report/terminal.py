@@ -1,0 +1,185 @@
+"""What a run prints: progress, then ranked tables, the best config and its advice.
+
+Everything is printed as `Text`, so that rich never reads a user's brackets as markup.
+"""
+
+import re
+import textwrap
+from collections.abc import Callable, Sequence
+
+from rich.console import Console
+from rich.live import Live
+from rich.spinner import Spinner
+from rich.text import Text
+
+from tilesweep.report.figures import basis_of, distinctions, figure, rank_of, standing_of, time_of
+from tilesweep.tracking.ranking import Ranking, rankings
+from tilesweep.tracking.result import Result, Status
+from tilesweep.tracking.wording import advice_of, label, tally, to_paste
+
+MAX_ROWS = 20
+MAX_REJECTIONS = 10
+MAX_REASON_LINES = 12
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def plain(text: str, style: str = "") -> Text:
+    """With no escape sequence left for the terminal to obey."""
+    return Text(_CONTROL.sub("?", text), style)
+
+
+class Terminal:
+    def __init__(self, console: Console | None = None) -> None:
+        self.console = console or Console(highlight=False)
+        self._said: set[str] = set()
+        self._count = ""
+        self._live: Live | None = None
+
+    def notice(self, text: str) -> None:
+        """One line, once for each distinct text."""
+        if text not in self._said:
+            self._said.add(text)
+            self.line(plain(text, "yellow"))
+
+    def progress(self, index: int, total: int, label: str) -> None:
+        """Config `index`, counted from 1, begins. Only a live terminal shows it."""
+        self.close()
+        self._count = f"[{index:>{len(str(total))}}/{total}] " if total > 1 else ""
+        if self.console.is_terminal and not self.console.is_dumb_terminal:
+            spinner = Spinner("dots", plain(self._count + label))
+            self._live = Live(spinner, console=self.console, transient=True, refresh_per_second=4)
+            self._live.start()
+
+    def finished(self, result: Result) -> None:
+        self.close()
+        outcome = [plain(f"{result.status:<8} ", _colour(result.status)), plain(label(result))]
+        if result.ok:
+            outcome.append(plain(f"  {time_of(result)}", "cyan"))
+        self.line(Text.assemble(self._count, *outcome))
+        self._count = ""
+
+    def close(self) -> None:
+        """Take the spinner down and give the cursor back."""
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    def summary(self, results: Sequence[Result]) -> None:
+        self.close()
+        for ranking in rankings(results):
+            self._ranking(ranking)
+        self._setbacks("Failed", [each for each in results if each.status.is_failure], None)
+        self._setbacks("Rejected", [r for r in results if r.status is Status.REJECTED], MAX_REJECTIONS)
+        warnings = dict.fromkeys(warning for result in results for warning in result.warnings)
+        self.console.print()
+        for warning in warnings:
+            if warning not in self._said:
+                self.prose(f"Warning: {warning}", style="yellow")
+        self.line(plain(tally(results), "bold"))
+
+    def line(self, text: Text) -> None:
+        """Never broken or cut, so that it can be pasted and searched for."""
+        encoding = self.console.encoding
+        if not encoding.startswith("utf"):
+            ascii_like = text.plain.translate(str.maketrans("µ×±", "ux~"))
+            text.plain = ascii_like.encode(encoding, "replace").decode(encoding)
+        self.console.print(text, soft_wrap=True)
+
+    def prose(self, text: str, indent: int = 0, style: str = "") -> None:
+        """Wrapped between words only, so that an override in it stays whole."""
+        for paragraph in text.splitlines():
+            for line in _wrap(paragraph, self.console.width - indent):
+                self.line(plain(" " * indent + line, style))
+
+    def _ranking(self, ranking: Ranking) -> None:
+        self.console.print()
+        self.prose(f"{ranking.contest}: {basis_of(ranking.contest)}", style="bold")
+        self._table(ranking)
+        best, places = ranking.best, ranking.places
+        if len(places) > MAX_ROWS:
+            self.prose(f"and {len(places) - MAX_ROWS} slower; `tilesweep report` lists them all", style="dim")
+        if len(places) == 1 and best.coverage:
+            self.prose(f"Validated: {best.coverage}", style="dim")
+        if best.time_us is not None and len(places) > 1:
+            ties = sum(place.rank == 1 for place in places) - 1
+            why = "within noise" if best.basis == "measured" else "in the model"
+            self.prose(f"Best, tied with {ties} more {why}:" if ties else "Best:", style="bold")
+            self.line(plain(f"  tilesweep {to_paste(best.overrides)}".rstrip(), "green"))
+        if advice := advice_of(best):
+            self.prose("Advice:", style="bold")
+        for item in advice:
+            self.prose(f"{item['title']}: {standing_of(item)}", 2)
+            self.prose(str(item.get("evidence", "")), 4, "dim")
+            if item.get("overrides"):
+                self.line(plain(f"    {to_paste(item['overrides'])}", "green"))
+
+    def _table(self, ranking: Ranking) -> None:
+        """Overrides stand in the last column if they fit there, else on lines of their own."""
+        places = ranking.places[:MAX_ROWS]
+        columns = {"#": [rank_of(place) for place in places], "kernel": [p.result.kernel for p in places]}
+        for heading, key, show in _columns(ranking.contest.basis):
+            values = [place.result.metrics.get(key) for place in places]
+            if any(value is not None for value in values) and (key != "build.spill_bytes" or any(values)):
+                columns[heading] = ["" if value is None else show(value) for value in values]
+        widths = [max(len(heading), *map(len, cells)) for heading, cells in columns.items()]
+        rows = [
+            "  ".join(
+                cell.ljust(width) if heading == "kernel" else cell.rjust(width)
+                for cell, width, heading in zip(row, widths, columns, strict=True)
+            )
+            for row in (list(columns), *zip(*columns.values(), strict=True))
+        ]
+        settings = [
+            to_paste(each for each in overrides if each != f"kernel={place.result.kernel}")
+            for place, overrides in zip(places, distinctions(ranking.results), strict=False)
+        ]
+        beside = len(rows[0]) + 2 + max(map(len, settings)) <= self.console.width
+        self.line(plain(rows[0] + ("  settings" if beside and any(settings) else ""), "underline"))
+        for place, row, setting in zip(places, rows[1:], settings, strict=True):
+            style = "bold" if place.rank == 1 and len(places) > 1 else ""
+            self.line(plain(f"{row}  {setting if beside else ''}".rstrip(), style))
+            if not beside:
+                self.prose(setting, widths[0] + 4, "dim")
+
+    def _setbacks(self, heading: str, results: list[Result], limit: int | None) -> None:
+        """Configs that share a reason stand together above it."""
+        reasons: dict[tuple[Status, str], list[Result]] = {}
+        for result in results:
+            reasons.setdefault((result.status, result.reason or ""), []).append(result)
+        if reasons:
+            self.console.print()
+            self.prose(f"{heading}:", style=f"bold {_colour(results[0].status)}")
+        for (status, reason), members in list(reasons.items())[:limit]:
+            for result in members[: limit and 3]:
+                self.prose(label(result), 2)
+            if limit and len(members) > 3:
+                self.prose(f"and {len(members) - 3} more", 2)
+            lines = (f"{status}: {reason}" if status.is_failure else reason).splitlines()
+            self.prose("\n".join(lines[:MAX_REASON_LINES]), 4, _colour(status))
+            if len(lines) > MAX_REASON_LINES:
+                self.prose(f"The rest is in {members[0].folder or '.'}/result.json", 4, "dim")
+        if limit and len(reasons) > limit:
+            self.prose(
+                f"and {len(reasons) - limit} more reasons; `tilesweep report` lists them all", 2, "dim"
+            )
+
+
+def _columns(basis: str | None) -> list[tuple[str, str, Callable[[float], str]]]:
+    return [
+        (f"{basis} µs", f"{basis}.time_us", figure),
+        ("noise", "measured.noise", "±{:.1%}".format),
+        ("TFLOP/s", f"{basis}.tflops", figure),
+        ("GB/s", f"{basis}.gb_per_s", "{:,.0f}".format),
+        ("roofline", f"{basis}.roofline_share", "{:.0%}".format),
+        ("speedup", "measured.speedup", "{:.2f}×".format),
+        ("regs", "build.registers", figure),
+        ("spill", "build.spill_bytes", figure),
+    ]
+
+
+def _wrap(text: str, width: int) -> list[str]:
+    return textwrap.wrap(text, max(width, 20), break_long_words=False, break_on_hyphens=False)
+
+
+def _colour(status: Status) -> str:
+    return "red" if status.is_failure else "green" if status is Status.OK else "yellow"

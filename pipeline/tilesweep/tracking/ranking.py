@@ -1,0 +1,84 @@
+"""Which results may be compared, in what order they stand, and which of them tie."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tilesweep.tracking.result import Result
+
+# Measurements that differ in any of these answer different questions.
+LIKE_CONDITIONS = ("device", "cache", "fill")
+# Two predictions tie when they would print alike.
+_LEAST_GAP = 1e-4
+
+
+class Contest(NamedTuple):
+    """What two results must share for their times to be compared."""
+
+    problem: str
+    target: str
+    basis: str | None
+    conditions: tuple[str, ...]
+
+    @classmethod
+    def of(cls, result: Result) -> "Contest":
+        keys = LIKE_CONDITIONS if result.basis == "measured" else ()
+        conditions = tuple(f"{key} {result.conditions[key]}" for key in keys if key in result.conditions)
+        return cls(result.problem, result.target, result.basis, conditions)
+
+    def __str__(self) -> str:
+        return f"{self.problem or 'unnamed problem'} on {self.target}"
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int  # from 1; results that tie share one
+    tied: bool
+    result: Result
+
+
+@dataclass(frozen=True)
+class Ranking:
+    contest: Contest
+    places: tuple[Place, ...]  # fastest first
+
+    @property
+    def results(self) -> list[Result]:
+        return [place.result for place in self.places]
+
+    @property
+    def best(self) -> Result:
+        return self.places[0].result
+
+
+def is_tie(first: Result, second: Result) -> bool:
+    """Whether the gap between two times is within their noise, taken together."""
+    a, b = first.time_us, second.time_us
+    if a is None or b is None:
+        return False
+    noise = a * first.metrics.get("measured.noise", 0) + b * second.metrics.get("measured.noise", 0)
+    return abs(a - b) <= max(noise, _LEAST_GAP * min(a, b))
+
+
+def rankings(results: Iterable[Result]) -> list[Ranking]:
+    """One for each contest, in order of first appearance. Only results that passed are ranked."""
+    contests: dict[Contest, list[Result]] = {}
+    for result in results:
+        if result.ok:
+            contests.setdefault(Contest.of(result), []).append(result)
+    return [Ranking(contest, _places(members)) for contest, members in contests.items()]
+
+
+def _places(results: list[Result]) -> tuple[Place, ...]:
+    # Each is compared with the first of its group, so a slow drift does not chain into one long tie.
+    groups: list[list[Result]] = []
+    for result in sorted(results, key=lambda each: each.time_us or 0):
+        if groups and is_tie(groups[-1][0], result):
+            groups[-1].append(result)
+        else:
+            groups.append([result])
+    places: list[Place] = []
+    for group in groups:
+        rank = len(places) + 1
+        places += [Place(rank, len(group) > 1, result) for result in group]
+    return tuple(places)

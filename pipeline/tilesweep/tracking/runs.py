@@ -1,0 +1,175 @@
+"""What an MLflow run holds, for a config and for a sweep. Pure: nothing here imports MLflow."""
+
+import math
+import re
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tilesweep.tracking.destination import STORE_NAME, without_secrets
+from tilesweep.tracking.ranking import rankings
+from tilesweep.tracking.result import FILE_NAME, Result, Status
+from tilesweep.tracking.wording import advice_of, flatten, label, tally, to_paste, verdict_of
+
+_T = TypeVar("_T")
+_MAX_KEY = 250
+_MAX_VALUE = 5000  # under the limit of every MLflow 3 store
+_MAX_NAME = 250
+_MAX_BEST_TAGS = 20
+
+
+@dataclass
+class Run:
+    key: str  # stored as a tag, by which a run that was cut short is found again
+    name: str
+    state: str  # RUNNING, FINISHED, FAILED or KILLED
+    started_ms: int
+    ended_ms: int | None = None
+    params: dict[str, str] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+    tags: dict[str, str] = field(default_factory=dict)
+    tables: dict[str, dict[str, Any]] = field(default_factory=dict)  # file name: columns and data
+    files: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        # One key or value that MLflow refuses would lose the whole batch.
+        self.name = _clip(self.name, _MAX_NAME)
+        self.params = {key: _clip(value, _MAX_VALUE) for key, value in _legal(self.params).items()}
+        self.tags = {key: _clip(value, _MAX_VALUE) for key, value in _legal(self.tags).items() if value}
+        self.metrics = {key: float(x) for key, x in _legal(self.metrics).items() if math.isfinite(x)}
+
+
+def now_ms() -> int:
+    return int(time.time() * 1000)
+
+
+def config_run(key: str, result: Result, parent: str | None) -> Run:
+    assert result.folder is not None
+    advice = advice_of(result)
+    tags = {
+        "kind": "config",
+        "status": str(result.status),
+        "reason": result.reason or "",
+        "problem": result.problem,
+        "basis": result.basis or "",
+        "overrides": to_paste(result.overrides),
+        "fingerprint": result.fingerprint,
+        "coverage": result.coverage,
+        "warnings": "\n".join(result.warnings),
+        "folder": str(result.folder),
+        **flatten({"conditions": result.conditions, "provenance": result.provenance}),
+        **_advice_tags(advice),
+        "mlflow.parentRunId": parent or "",
+        "mlflow.source.name": "tilesweep",
+        "mlflow.source.git.commit": result.provenance.get("git_commit", ""),
+    }
+    rows = [
+        [
+            each["kind"],
+            each["title"],
+            each.get("evidence", ""),
+            to_paste(each.get("overrides") or []),
+            verdict_of(each),
+        ]
+        for each in advice
+    ]
+    columns = ["kind", "advice", "evidence", "overrides", "verdict"]
+    ran = {"kernel": result.kernel, "target": result.target, "executor": result.executor}
+    # The same on every attempt, so that MLflow sees a metric sent twice as one.
+    finished = _finished_ms(result)
+    return Run(
+        key,
+        label(result),
+        "FAILED" if result.status.is_failure else "FINISHED",
+        started_ms=finished,
+        ended_ms=finished,
+        params={**flatten(result.config), **ran},
+        metrics=result.metrics,
+        tags=tags,
+        tables={"advice.json": {"columns": columns, "data": rows}} if rows else {},
+        files=_files(result.folder),
+    )
+
+
+def sweep_run(folder: Path, sweep: Mapping[str, Any], results: Sequence[Result] | None = None) -> Run:
+    """The parent run: open, or with `results` in its final state."""
+    tags = {"kind": "sweep", "overrides": to_paste(sweep["overrides"]), "folder": str(folder)}
+    tags["mlflow.source.name"] = "tilesweep"
+    if results is None:
+        return Run(sweep["key"], sweep["name"], "RUNNING", sweep["started_ms"], tags=tags)
+
+    counts = Counter(result.status for result in results)
+    metrics = {"configs.total": float(len(results))} | {f"configs.{each}": counts[each] for each in Status}
+    ranked = [ranking for ranking in rankings(results) if ranking.contest.basis]
+    for number, ranking in enumerate(ranked[:_MAX_BEST_TAGS], 1):
+        prefix = "best" if len(ranked) == 1 else f"best.{number}"
+        tags[f"{prefix}.run"] = label(ranking.best)
+        tags[f"{prefix}.overrides"] = to_paste(ranking.best.overrides)
+    if len(ranked) == 1:
+        metrics[f"best.{ranked[0].contest.basis}.time_us"] = ranked[0].best.time_us or 0
+    rows = [
+        [
+            str(ranking.contest),
+            place.rank,
+            ranking.contest.basis,
+            place.result.time_us,
+            to_paste(place.result.overrides),
+        ]
+        for ranking in ranked
+        for place in ranking.places
+    ]
+    columns = ["problem", "rank", "basis", "time_us", "overrides"]
+    failed = any(status.is_failure for status in counts) or not counts[Status.OK]
+    return Run(
+        sweep["key"],
+        sweep["name"],
+        ("FAILED" if failed else "FINISHED") if sweep["complete"] else "KILLED",
+        sweep["started_ms"],
+        sweep["ended_ms"],
+        metrics=metrics,
+        tags={**tags, "outcome": tally(results)},
+        tables={"ranking.json": {"columns": columns, "data": rows}} if rows else {},
+        files=_files(folder),
+    )
+
+
+def _advice_tags(advice: list[dict[str, Any]]) -> dict[str, str]:
+    """A list of each kind, to show as a column, and a tag for each variant, to filter on."""
+    tags = {
+        f"{kind}s": ", ".join(each["title"] for each in advice if each["kind"] == kind)
+        for kind in ("decision", "hint")
+    }
+    for each in advice:
+        key = f"{each['kind']}.{each['name']}"
+        tags[key] = f"{tags.get(key, '')} {each.get('evidence') or each['title']}".strip()
+    return tags
+
+
+def _finished_ms(result: Result) -> int:
+    try:
+        return int(datetime.fromisoformat(result.provenance["time"]).timestamp() * 1000)
+    except (KeyError, ValueError):
+        assert result.folder is not None
+        return int((result.folder / FILE_NAME).stat().st_mtime * 1000)
+
+
+def _files(folder: Path) -> list[str]:
+    """Hydra's own records are left out, since the tracking URI in them may hold a password."""
+    return [
+        str(path)
+        for path in sorted(folder.iterdir())
+        if path.is_file() and not path.name.startswith((".", STORE_NAME, "multirun.yaml"))
+    ]
+
+
+def _legal(values: Mapping[str, _T]) -> dict[str, _T]:
+    return {re.sub(r"[^\w.\- ]|^\.", "_", key)[:_MAX_KEY]: value for key, value in values.items()}
+
+
+def _clip(text: str, limit: int) -> str:
+    text = without_secrets(text).encode(errors="replace").decode().replace("\0", "")
+    return text if len(text) <= limit else text[: limit - 1] + "…"

@@ -1,0 +1,39 @@
+"""Reading an MLflow SQLite store without importing MLflow, which would cost each test process seconds."""
+
+import contextlib
+import socket
+import sqlite3
+import time
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import unquote, urlparse
+
+
+def runs_in(file, kind="config"):
+    with contextlib.closing(sqlite3.connect(file)) as store:
+        runs = []
+        query = "SELECT run_uuid, name, status, artifact_uri FROM runs ORDER BY start_time, name"
+        for run_id, name, state, artifacts in store.execute(query).fetchall():
+            rows = {
+                table: store.execute(
+                    f"SELECT key, value FROM {table} WHERE run_uuid = ?", [run_id]
+                ).fetchall()
+                for table in ("params", "metrics", "tags")
+            }
+            values = {table: dict(pairs) for table, pairs in rows.items()}
+            assert len(values["metrics"]) == len(rows["metrics"]), "a metric was logged twice"
+            folder = Path(unquote(urlparse(artifacts).path))
+            runs.append(SimpleNamespace(id=run_id, name=name, state=state, artifacts=folder, **values))
+    return [run for run in runs if run.tags["kind"] == kind]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
