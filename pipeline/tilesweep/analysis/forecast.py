@@ -1,0 +1,99 @@
+"""The time of a plan that has not been built, from the profile of a plan like it."""
+
+from dataclasses import replace
+
+from tilesweep.analysis.constants import CONSTANTS, SCHEDULERS
+from tilesweep.analysis.demand import Demand, demands, planned
+from tilesweep.analysis.geometry import Geometry, Pipe
+from tilesweep.analysis.model import Prediction, predict_from
+from tilesweep.analysis.profile import LaunchProfile, Profile
+from tilesweep.compiler.binary import Resources
+from tilesweep.spec.arithmetic import ceil_div
+from tilesweep.spec.plan import Plan
+from tilesweep.spec.target import MAX_REGISTERS, REGISTERS_PER_SM, WARP
+
+_SMALL_LAUNCH = Resources(registers=32, spill_bytes=0, local_bytes=0, static_shared_bytes=0)
+_COUNTED = ("l2_bytes", "l1_cycles", "issue_slots", "math_cycles", "steps")
+
+
+def forecast(known: Profile, plan: Plan) -> Prediction:
+    """What was counted and compiled for `known`, moved by as much as the two plans differ."""
+    alike = {each.launch.entry: each for each in known.launches}
+    launches = [
+        LaunchProfile(launch, alike[launch.entry].resources if launch.entry in alike else _SMALL_LAUNCH, None)
+        for launch in plan.launches
+    ]
+    # The counters stay only to tell which units multiply.
+    launches[plan.main] = replace(known.main, launch=plan.main_launch)
+    resources = _resources(known, Profile(plan, tuple(launches)))
+    launches[plan.main] = replace(launches[plan.main], resources=resources)
+    changed = Profile(plan, tuple(launches))
+
+    counted = dict(zip(alike, demands(known, CONSTANTS), strict=False))
+    asked = []
+    for launch in changed.launches:
+        entry, demand = launch.launch.entry, planned(changed, launch, CONSTANTS)
+        if entry in alike:
+            demand = _corrected(demand, planned(known, alike[entry], CONSTANTS), counted[entry])
+        asked.append(demand)
+    return predict_from(changed, asked)
+
+
+def register_limit(threads: int, blocks: int) -> int:
+    """The most registers a thread may have if this many blocks are to share an SM."""
+    warps = ceil_div(ceil_div(threads, WARP) * blocks, SCHEDULERS)
+    return min(REGISTERS_PER_SM // SCHEDULERS // warps // WARP // 8 * 8, MAX_REGISTERS)
+
+
+def _corrected(demand: Demand, was_planned: Demand, was_counted: Demand) -> Demand:
+    """What the plan did not account for stays as it was; where it overstated, it does so in proportion."""
+
+    def value(name: str) -> float:
+        new, old, real = (float(getattr(each, name)) for each in (demand, was_planned, was_counted))
+        return new + real - old if real >= old else new * real / old
+
+    l2_bytes, l1_cycles, issue_slots, math_cycles, steps = map(value, _COUNTED)
+    return replace(
+        demand,
+        l2_bytes=l2_bytes,
+        l1_cycles=l1_cycles,
+        issue_slots=issue_slots,
+        math_cycles=math_cycles,
+        steps=steps,
+        ahead=max(demand.ahead + was_counted.ahead - was_planned.ahead, 0),
+        barriers=demand.barriers or (was_counted.barriers and not was_planned.barriers),
+    )
+
+
+def _resources(known: Profile, changed: Profile) -> Resources:
+    old, plan = known.main.resources, changed.plan
+    (old_sums, old_operands), (sums, operands) = (
+        _registers(Geometry.of(known)),
+        _registers(Geometry.of(changed)),
+    )
+    wanted = max(old.registers + sums - old_sums + operands - old_operands, sums + CONSTANTS.base_registers)
+    wanted += old.spill_bytes / 4
+    limit = register_limit(plan.main_launch.threads, plan.choices.target_blocks or 1)
+    # A build that spills has already given up all it can.
+    slack = 0 if old.spill_bytes else CONSTANTS.squeezable * (wanted - sums - CONSTANTS.base_registers)
+    spill_bytes = 4 * round(max(wanted - limit - slack, 0))
+    return replace(old, registers=min(round(wanted), limit), spill_bytes=spill_bytes)
+
+
+def _registers(geometry: Geometry) -> tuple[float, float]:
+    """Roughly what a thread holds: its sums, and operands that are loaded but not yet used."""
+    plan, tiling = geometry.plan, geometry.plan.choices.tiling
+    threads = plan.main_launch.threads
+    sums = geometry.rows * geometry.cols / threads
+    if tiling is None:
+        return sums, 0
+    words = geometry.step_bytes / 4 / threads  # of one K step
+    edge = tiling.elements_in_stage_partition_m() + tiling.elements_in_stage_partition_n()
+    if geometry.pipe is Pipe.TENSOR:  # two sets of fragments; copies bypass the registers
+        return sums, 0 if geometry.warpgroup_mma else edge / 2
+    if geometry.stages_weights:
+        return sums, 2 * edge + words * max(plan.stages - 1, 1)
+    unroll = plan.choices.unroll or 1
+    if geometry.worker_is_thread:
+        return sums, edge * geometry.depth * geometry.a_bytes / 4 * unroll
+    return sums, words * (unroll + plan.stages - 1)

@@ -1,0 +1,141 @@
+"""How a plan cuts up the product, read from its choices or, where it declares none, from its grid."""
+
+import math
+from dataclasses import dataclass
+from enum import StrEnum
+
+from tilesweep.analysis.constants import fma_lanes, tensor_speed
+from tilesweep.analysis.profile import Profile
+from tilesweep.spec.arithmetic import ceil_div
+from tilesweep.spec.plan import Plan
+from tilesweep.spec.target import WARP
+from tilesweep.spec.types import DType
+
+_DOT_LANES = 64  # dp4a instructions that an SM starts in a cycle, of four products each
+
+
+class Pipe(StrEnum):
+    """The units that do the multiplying."""
+
+    TENSOR = "tensor cores"
+    DOT = "dp4a units"
+    FMA = "FMA units"
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """A piece is one stage of the output with one slice of K. A block computes one or more in turn."""
+
+    plan: Plan
+    pipe: Pipe
+    rows: int  # of a piece
+    cols: int
+    depth: int  # of a K step
+
+    @classmethod
+    def of(cls, profile: Profile) -> "Geometry":
+        plan, tiling = profile.plan, profile.plan.choices.tiling
+        if tiling is None:
+            return cls(plan, _pipe(profile), *_inferred_tile(plan), depth=1)
+        sizes = tiling.elements_in_stage_m(), tiling.elements_in_stage_n(), tiling.elements_in_stage_k()
+        return cls(plan, _pipe(profile), *sizes)
+
+    @property
+    def down(self) -> int:
+        return ceil_div(self.plan.problem.m, self.rows)
+
+    @property
+    def across(self) -> int:
+        return ceil_div(self.plan.problem.n, self.cols)
+
+    @property
+    def pieces(self) -> int:
+        if self.plan.choices.tiling is None:
+            return self.plan.main_launch.blocks
+        return self.down * self.across * self.plan.problem.batch * self.plan.choices.k_slices
+
+    @property
+    def steps(self) -> int:
+        """Of the longest piece."""
+        return ceil_div(ceil_div(self.plan.problem.k, self.depth), self.plan.choices.k_slices)
+
+    @property
+    def padded_flops(self) -> int:
+        """With the products of zeros that fill out the edge tiles."""
+        if self.plan.choices.tiling is None:
+            return self.plan.problem.flops
+        return 2 * self.pieces * self.steps * self.rows * self.cols * self.depth
+
+    @property
+    def a_bytes(self) -> float:
+        """Of one element, as the product reads it."""
+        return 1 + 4 / 32 if self.plan.precision.int8_activations else self.plan.problem.dtype.itemsize
+
+    @property
+    def b_bytes(self) -> float:
+        return self.plan.problem.weight_row_bytes / self.plan.problem.k
+
+    @property
+    def step_bytes(self) -> float:
+        """What a block reads for one K step. Rows beyond the edge are not read."""
+        problem = self.plan.problem
+        return (problem.m / self.down * self.a_bytes + problem.n / self.across * self.b_bytes) * self.depth
+
+    @property
+    def worker_is_thread(self) -> bool:
+        tiling = self.plan.choices.tiling
+        return tiling is not None and tiling.workers == self.plan.main_launch.threads
+
+    @property
+    def stages_weights(self) -> bool:
+        """Whether weights pass through shared memory, so that each K step ends in a barrier.
+
+        Where lanes stream weights that no other worker needs, shared memory holds the activations alone.
+        """
+        tiling = self.plan.choices.tiling
+        streamed = self.pipe is not Pipe.TENSOR and not self.worker_is_thread
+        return bool(self.plan.choices.shared) and not (streamed and tiling and tiling.stage_size.m == 1)
+
+    @property
+    def warpgroup_mma(self) -> bool:
+        """Only code for one architecture, such as sm_90a, can use the tensor cores at their full rate."""
+        return self.pipe is Pipe.TENSOR and self.plan.program.arch.endswith("a")
+
+    @property
+    def math_dtype(self) -> DType:
+        precision, problem = self.plan.precision, self.plan.problem
+        if precision.int8_activations:
+            return DType.I8
+        return precision.rounds_weights_to or problem.dtype
+
+    @property
+    def peak_tflops(self) -> float:
+        """The data sheet's rate for the units and the type in use."""
+        target = self.plan.target
+        if self.pipe is Pipe.TENSOR:
+            return target.tensor_tflops * tensor_speed(self.math_dtype)
+        if self.pipe is Pipe.DOT:
+            return target.fp32_tflops * 4 * _DOT_LANES / fma_lanes(target)
+        return target.fp32_tflops
+
+    @property
+    def warps(self) -> int:
+        return ceil_div(self.plan.main_launch.threads, WARP)
+
+
+def _pipe(profile: Profile) -> Pipe:
+    counters, precision = profile.main.counters, profile.plan.precision
+    tensor, dot = precision.truncates, precision.int8_activations
+    if counters is not None:
+        tensor, dot = counters.mix.get("tensor", 0) > 0, counters.mix.get("dot", 0) > 0
+    return Pipe.TENSOR if tensor else Pipe.DOT if dot else Pipe.FMA
+
+
+def _inferred_tile(plan: Plan) -> tuple[int, int]:
+    """The launch's own tile, else the squarest that shares the output among its blocks."""
+    problem, launch = plan.problem, plan.main_launch
+    if launch.tiles is not None:
+        return launch.tiles.rows, launch.tiles.cols or problem.n
+    area = max(problem.batch * problem.m * problem.n * plan.choices.k_slices / launch.blocks, 1)
+    rows = min(problem.m, max(round(math.sqrt(area)), math.ceil(area / problem.n)))
+    return rows, min(problem.n, math.ceil(area / rows))

@@ -1,0 +1,86 @@
+"""The plan's source, with each line's counters in a margin."""
+
+from collections import Counter, defaultdict
+from pathlib import PurePath
+
+from tilesweep.analysis.constants import SECTOR_BYTES
+from tilesweep.analysis.profile import Profile
+
+SOURCE_NAME = "kernel.cu"
+_COLUMNS = ("instr", "loads", "sec/req", "used", "stores", "shared", "conflict", "diverge")
+_LEGEND = """\
+Emulated PTX counts, scaled to the whole problem. A line of an inlined function sums all its calls.
+instr: warp instructions.  loads, stores: global requests.  sec/req: 32-byte sectors for each load.
+used: share of those sectors that was asked for.  shared: wavefronts.  conflict: wavefronts over ideal.
+diverge: share of branches that split a warp.
+"""
+
+
+def annotated_source(profile: Profile) -> str:
+    counts = _line_totals(profile)
+    if not counts:
+        return "The emulator counted nothing for this source.\n\n" + profile.plan.program.source
+
+    def row(cells: tuple[str, ...], place: object, text: str) -> str:
+        return f"{''.join(cell.rjust(9) for cell in cells)} {place:>5} | {text}".rstrip()
+
+    rows = [row(_COLUMNS, "line", SOURCE_NAME)]
+    for number, text in enumerate(profile.plan.program.source.split("\n"), start=1):
+        rows.append(row(_cells(counts.get((SOURCE_NAME, number), Counter())), number, text))
+    included = sorted(place for place in counts if place[0] != SOURCE_NAME)
+    if included:
+        rows += ["", "Lines of included files:"]
+        rows += [row(_cells(counts[file, number]), number, file) for file, number in included]
+    return "\n".join([_LEGEND, *rows, ""])
+
+
+def source_line(profile: Profile, file: str, line: int) -> str:
+    """A place for a sentence to cite, with its text if that is known."""
+    name, lines = PurePath(file).name, profile.plan.program.source.split("\n")
+    text = lines[line - 1].split("//")[0].strip() if name == SOURCE_NAME and 0 < line <= len(lines) else ""
+    if len(text) > 60:
+        text = text[:57] + "..."
+    return f"{name}:{line}" + (f" `{text}`" if text else "")
+
+
+def size_text(count: float) -> str:
+    for size, unit in ((2**30, "GiB"), (2**20, "MiB"), (2**10, "KiB")):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count:.0f} bytes"
+
+
+def _line_totals(profile: Profile) -> dict[tuple[str, int], Counter[str]]:
+    totals: dict[tuple[str, int], Counter[str]] = defaultdict(Counter)
+    for launch in profile.launches:
+        if launch.counters is None:
+            continue
+        sites = [((site.file, site.line), site) for site in launch.counters.branches]
+        for (file, line), counts in [*launch.counters.lines.items(), *sites]:
+            numbers = {name: value for name, value in vars(counts).items() if isinstance(value, int)}
+            scaled = {name: round(value * launch.scale) for name, value in numbers.items()}
+            totals[PurePath(file).name, line].update(scaled)
+    return totals
+
+
+def _cells(counts: Counter[str]) -> tuple[str, ...]:
+    def ratio(above: str, below: str, form: str, unit: int = 1) -> str:
+        return format(counts[above] / (counts[below] * unit), form) if counts[above] and counts[below] else ""
+
+    return (
+        _short(counts["instructions"]),
+        _short(counts["global_load_requests"]),
+        ratio("global_load_sectors", "global_load_requests", ".1f"),
+        ratio("global_load_bytes", "global_load_sectors", ".0%", SECTOR_BYTES),
+        _short(counts["global_store_requests"]),
+        _short(counts["shared_wavefronts"]),
+        ratio("shared_wavefronts", "shared_wavefronts_ideal", ".2f"),
+        ratio("divergent", "executions", ".0%"),
+    )
+
+
+def _short(count: int) -> str:
+    for size, suffix in ((10**12, "T"), (10**9, "G"), (10**6, "M"), (10**3, "k")):
+        if count >= size:
+            return f"{count / size:.1f}{suffix}"
+    return str(count) if count else ""

@@ -1,0 +1,180 @@
+"""The time model: from what each launch demands to how long it takes. docs/model.md explains it."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from tilesweep.analysis.constants import CONSTANTS, SCHEDULERS, Constants, cycles_per_us, tensor_speed
+from tilesweep.analysis.demand import Demand, demands, resident_blocks, with_spills
+from tilesweep.analysis.geometry import Geometry
+from tilesweep.analysis.profile import LaunchProfile, Profile
+from tilesweep.spec.arithmetic import ceil_div
+from tilesweep.spec.target import WARP
+
+_BOUND = 0.7  # of the time, for a resource to be the bottleneck
+_IDLE = 0.5
+
+
+class Bottleneck(StrEnum):
+    COMPUTE = "compute-bound"
+    MEMORY = "memory-bound"
+    LATENCY = "latency-bound"
+    BALANCED = "balanced"
+
+
+class Resource(StrEnum):
+    TENSOR = "tensor cores"
+    MATH = "arithmetic units"
+    ISSUE = "instruction issue"
+    L1 = "shared memory and L1"
+    L2 = "L2"
+    DRAM = "DRAM"
+
+
+_COMPUTE = (Resource.TENSOR, Resource.MATH, Resource.ISSUE)
+
+
+@dataclass(frozen=True)
+class LaunchTime:
+    time_us: float
+    busy_us: Mapping[Resource, float]  # each resource's work, were it spread evenly over the device
+    resident: int  # blocks that fit on an SM
+    running: int  # blocks that share the busiest SM
+    waves: float
+    tail_waste: float  # share of the SMs' time with no block, because the work does not divide among them
+    latency_us: float  # of one trip to memory
+    waiting_us: float  # the part of the time that would go if memory and barriers had no latency
+    demand: Demand
+
+
+@dataclass(frozen=True)
+class Prediction:
+    time_us: float
+    roofline_us: float
+    launches: tuple[LaunchTime, ...]
+    main: LaunchTime
+
+    @property
+    def bottleneck(self) -> Bottleneck:
+        return self.classify(self.time_us)
+
+    def utilisation(self, time_us: float) -> dict[Resource, float]:
+        """The share of this time for which each resource is busy."""
+        return {each: sum(launch.busy_us[each] for launch in self.launches) / time_us for each in Resource}
+
+    def classify(self, time_us: float) -> Bottleneck:
+        """The bottleneck of a run that took this long, whether predicted or measured."""
+        shares = self.utilisation(time_us)
+        compute = max(share for each, share in shares.items() if each in _COMPUTE)
+        memory = max(share for each, share in shares.items() if each not in _COMPUTE)
+        if max(compute, memory) < _IDLE:
+            return Bottleneck.LATENCY
+        if (compute >= _BOUND) == (memory >= _BOUND):
+            return Bottleneck.BALANCED
+        return Bottleneck.COMPUTE if compute >= _BOUND else Bottleneck.MEMORY
+
+
+def predict(profile: Profile, constants: Constants = CONSTANTS) -> Prediction:
+    return predict_from(profile, demands(profile, constants), constants)
+
+
+def predict_from(profile: Profile, asked: Sequence[Demand], constants: Constants = CONSTANTS) -> Prediction:
+    """With each launch's demand given."""
+    geometry, problem = Geometry.of(profile), profile.plan.problem
+    launches = tuple(
+        _launch_time(geometry, launch, with_spills(demand, launch), constants)
+        for launch, demand in zip(profile.launches, asked, strict=True)
+    )
+    roofline_us = max(
+        problem.flops / (geometry.peak_tflops * 1e6),
+        problem.least_bytes / (profile.plan.target.gb_per_s * 1e3),
+    )
+    time_us = max(sum(launch.time_us for launch in launches), roofline_us)
+    return Prediction(time_us, roofline_us, launches, launches[profile.plan.main])
+
+
+def _launch_time(
+    geometry: Geometry, launch: LaunchProfile, demand: Demand, constants: Constants
+) -> LaunchTime:
+    target, blocks = geometry.plan.target, launch.launch.blocks
+    clock = cycles_per_us(target)
+    resident = resident_blocks(target, launch)
+    turns = ceil_div(blocks, target.sms)  # blocks that the busiest SM gets
+    running = min(resident, turns)
+    pieces = max(geometry.pieces, blocks) if launch.launch is geometry.plan.main_launch else blocks
+    balance = pieces / (target.sms * turns * demand.pieces)
+
+    # Throughput: DRAM and L2 serve the whole device, and the rest is the busiest SM's.
+    busy = _busy(geometry, demand, constants)
+    warps = running * ceil_div(launch.launch.threads, WARP) / SCHEDULERS
+    issuing = (
+        1 if geometry.warpgroup_mma else min(warps, 1) / (1 + constants.lone_warp_stall / max(warps, 1) ** 2)
+    )
+    limits = (
+        busy[Resource.DRAM],
+        max(busy[Resource.L2], demand.l2_bytes / (constants.sm_bytes * clock * target.sms * balance)),
+        busy[Resource.L1] / balance,
+        max(busy[each] for each in _COMPUTE) / balance / issuing,
+    )
+    flowing = _combined(limits, constants)
+
+    # Latency. Loads that run ahead cap a block's pace; any other wait is hidden only by other blocks.
+    misses = min(demand.dram_bytes / max(demand.l2_bytes, 1), 1)
+    latency = constants.l2_latency_us + misses * (constants.dram_latency_us - constants.l2_latency_us)
+    trips = demand.pieces * demand.steps
+    paced = trips * latency / max(demand.ahead, 1) if demand.ahead else 0
+    stall = trips * (latency * max(1 - demand.ahead, 0) + demand.barriers * constants.barrier_cycles / clock)
+    stall += demand.pieces * constants.l2_latency_us  # the pipeline fills again for each piece
+
+    def round_us(together: int) -> float:
+        work = _combined((flowing * together / turns, paced), constants) / together
+        return _shared_time(work, stall, together)
+
+    whole, rest = divmod(turns, running)
+    elapsed = whole * round_us(running) + (round_us(rest) if rest else 0) + constants.dram_latency_us
+    return LaunchTime(
+        time_us=constants.launch_us + elapsed,
+        busy_us=busy,
+        resident=resident,
+        running=running,
+        waves=blocks / (target.sms * resident) if blocks > target.sms else pieces / (target.sms * resident),
+        tail_waste=1 - balance,
+        latency_us=latency,
+        waiting_us=elapsed - flowing,
+        demand=demand,
+    )
+
+
+def _busy(geometry: Geometry, demand: Demand, constants: Constants) -> dict[Resource, float]:
+    target = geometry.plan.target
+    cycles = cycles_per_us(target) * target.sms  # of all SMs, in a microsecond
+    tensor = target.tensor_tflops * 1e6 * constants.tensor_share
+    if not geometry.warpgroup_mma:
+        tensor = min(tensor, constants.warp_mma_flops * cycles)
+    return {
+        Resource.TENSOR: demand.tensor_flops / (tensor * tensor_speed(geometry.math_dtype)),
+        Resource.MATH: demand.math_cycles / cycles,
+        Resource.ISSUE: demand.issue_slots / (SCHEDULERS * cycles),
+        Resource.L1: demand.l1_cycles / cycles,
+        Resource.L2: demand.l2_bytes / (constants.l2_bytes * cycles),
+        Resource.DRAM: demand.dram_bytes / (target.gb_per_s * 1e3 * constants.dram_share),
+    }
+
+
+def _combined(limits: Iterable[float], constants: Constants) -> float:
+    """A little over the largest limit, and more so the nearer the others come to it."""
+    return math.pow(sum(limit**constants.overlap for limit in limits), 1 / constants.overlap)
+
+
+def _shared_time(work: float, stall: float, blocks: int) -> float:
+    """How long blocks take together if each needs the SM for `work` and waits, off it, for `stall`.
+
+    This is mean value analysis of a closed queue with one server.
+    """
+    queue, total = 0.0, stall
+    for count in range(1, blocks + 1):
+        served = work * (1 + queue)
+        total = served + stall
+        queue = count * served / total
+    return total

@@ -1,0 +1,192 @@
+"""The evidence for each CodeGenDecision. A rule that finds it offers sizes for the model to rank."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from tilesweep.analysis.constants import SECTOR_BYTES
+from tilesweep.analysis.forecast import register_limit
+from tilesweep.analysis.geometry import Geometry
+from tilesweep.analysis.listing import size_text, source_line
+from tilesweep.analysis.model import Prediction, Resource
+from tilesweep.analysis.profile import Profile
+from tilesweep.spec import decisions
+from tilesweep.spec.arithmetic import ceil_div
+from tilesweep.spec.decisions import CodeGenDecision
+from tilesweep.spec.target import MAX_REGISTERS
+
+_BIASED = 0.9  # of its executions, a branch goes one way
+_DIVERGENT = 0.1
+_WAITING = 0.1  # of the time, before latency is worth hiding
+_LEAST_STEPS = 4  # in a slice of K, or its pipeline never fills
+
+
+@dataclass(frozen=True)
+class Case:
+    """What the rules look at. `time_us` is measured if there is a measurement."""
+
+    profile: Profile
+    geometry: Geometry
+    prediction: Prediction
+    time_us: float
+
+    @property
+    def waiting(self) -> float:
+        """The share of the product's time that the model puts down to latency."""
+        return self.prediction.main.waiting_us / self.prediction.main.time_us
+
+    @property
+    def bytes_in_flight(self) -> float:
+        """Of an SM."""
+        main, geometry = self.prediction.main, self.geometry
+        trip = geometry.step_bytes * geometry.steps / (main.demand.steps + 1)
+        return main.running * trip * max(main.demand.ahead, 1)
+
+
+@dataclass(frozen=True)
+class Proposal:
+    evidence: str
+    sizes: Iterable[CodeGenDecision]  # from the mildest to the strongest
+
+
+def unroll_loop(case: Case) -> Proposal | None:
+    counters, geometry = case.profile.main.counters, case.geometry
+    factor, registers = geometry.plan.choices.unroll or 1, case.profile.main.resources.registers
+    if case.profile.main.resources.spill_bytes or registers > 0.8 * MAX_REGISTERS:
+        return None
+    evidence = f"The K loop makes {ceil_div(geometry.steps, factor)} trips"
+    loops = [site for site in counters.branches if site.backward] if counters else []
+    if counters and loops:
+        loop = max(loops, key=lambda site: site.executions)
+        evidence = (
+            f"The loop at {source_line(case.profile, loop.file, loop.line)} has only "
+            f"{counters.instructions / loop.executions:.0f} instructions and "
+            f"{counters.global_load_requests / loop.executions:.1f} global loads a trip"
+        )
+    evidence += f" at unroll {factor}, and the build uses {registers} of {MAX_REGISTERS} registers"
+    factors = [each for each in (2, 4, 8) if factor < each <= geometry.steps // 2]
+    return Proposal(evidence, map(decisions.UnrollLoop, factors))
+
+
+def predicate_branch(case: Case) -> Proposal | None:
+    counters = case.profile.main.counters
+    if counters is None or case.profile.plan.choices.predicate:
+        return None
+    guards = [
+        site
+        for site in counters.branches
+        if not site.backward
+        and (
+            max(site.taken, site.executions - site.taken) > _BIASED * site.executions
+            or site.divergent > _DIVERGENT * site.executions
+        )
+    ]
+    if not guards:
+        return None
+    worst = max(guards, key=lambda site: site.executions + site.divergent)
+    bias = max(worst.taken, worst.executions - worst.taken) / worst.executions
+    evidence = (
+        f"The branch at {source_line(case.profile, worst.file, worst.line)} goes one way {bias:.0%} of "
+        f"the time and splits {worst.divergent / worst.executions:.0%} of warps; such guards are "
+        f"{sum(site.executions for site in guards) / counters.instructions:.1%} of all instructions"
+    )
+    return Proposal(evidence, [decisions.PredicateBranch()])
+
+
+def prefetch_memory(case: Case) -> Proposal | None:
+    distance, latency_us = case.profile.plan.choices.prefetch or 0, case.prediction.main.latency_us
+    if case.waiting < _WAITING:
+        return None
+    ahead = f"loads run {distance} K step{'s' * (distance > 1)} ahead" if distance else "no load runs ahead"
+    evidence = (
+        f"An SM has at most {size_text(case.bytes_in_flight)} in flight and {ahead} of its use; against "
+        f"{latency_us * 1000:.0f} ns of latency, the model has it waiting {case.waiting:.0%} of the time"
+    )
+    farther = [each for each in (1, 2, 3, 4, 6, 8) if distance < each < case.geometry.steps]
+    return Proposal(evidence, map(decisions.PrefetchMemory, farther))
+
+
+def increase_occupancy(case: Case) -> Proposal | None:
+    main, target = case.profile.main, case.profile.plan.target
+    threads, registers = main.launch.threads, main.resources.registers
+    limits = target.block_limits(threads, registers, main.shared_bytes)
+    now = limits.pop("registers")
+    most = min(*limits.values(), ceil_div(main.launch.blocks, target.sms))
+    if now >= most or main.resources.spill_bytes or case.waiting < _WAITING:
+        return None
+    evidence = (
+        f"{registers} registers a thread hold an SM to {now} block{'s' * (now > 1)} "
+        f"({target.occupancy(threads, registers, main.shared_bytes):.0%} occupancy), and the model has it "
+        f"waiting {case.waiting:.0%} of the time; {register_limit(threads, now + 1)} would let in another"
+    )
+    return Proposal(evidence, map(decisions.IncreaseOccupancy, range(now + 1, min(most, now + 3) + 1)))
+
+
+def use_larger_tiles(case: Case) -> Proposal | None:
+    geometry, plan = case.geometry, case.profile.plan
+    if plan.choices.tiling is None:
+        return None
+    busy = case.prediction.utilisation(case.time_us)
+    feeder = max((Resource.L1, Resource.L2, Resource.ISSUE), key=busy.__getitem__)
+    reuse = 2 * geometry.rows * geometry.cols * geometry.depth / geometry.step_bytes
+    evidence = (
+        f"A {geometry.rows}x{geometry.cols} stage does only {reuse:.0f} flops for each byte that it loads, "
+        f"which keeps {feeder} {busy[feeder]:.0%} busy, and there are {plan.main_launch.blocks} blocks for "
+        f"{plan.target.sms} SMs"
+    )
+    growths = sorted(itertools.product((1, 2, 4), repeat=2), key=lambda growth: growth[0] * growth[1])
+    sizes = [
+        decisions.UseLargerTiles(geometry.rows * taller, geometry.cols * wider)
+        for taller, wider in growths[1:]
+        if taller <= geometry.down
+        and wider <= geometry.across
+        and geometry.pieces >= 0.9 * plan.target.sms * taller * wider
+    ]
+    return Proposal(evidence, sizes)
+
+
+def switch_to_shared_memory(case: Case) -> Proposal | None:
+    counters = case.profile.main.counters
+    if counters is None or not counters.global_load_sectors or case.profile.plan.choices.shared:
+        return None
+    repeats = counters.global_load_sectors / max(counters.global_load_unique_sectors, 1)
+    used = counters.global_load_bytes / (counters.global_load_sectors * SECTOR_BYTES)
+    if repeats < 1.5 and used > 0.75:
+        return None
+    evidence = (
+        f"A block loads each sector {repeats:.1f} times, and its requests use {used:.0%} of what they fetch"
+    )
+    if counters.lines:
+        place, worst = max(counters.lines.items(), key=lambda item: item[1].global_load_sectors)
+        evidence += (
+            f"; {source_line(case.profile, *place)} takes "
+            f"{worst.global_load_sectors / max(worst.global_load_requests, 1):.1f} sectors a request"
+        )
+    return Proposal(evidence, [decisions.SwitchToSharedMemory()])
+
+
+def enable_split_k(case: Case) -> Proposal | None:
+    geometry, plan = case.geometry, case.profile.plan
+    blocks, sms, slices = plan.main_launch.blocks, plan.target.sms, plan.choices.k_slices
+    if blocks >= sms * case.prediction.main.resident:
+        return None
+    tiles = max(blocks // slices, 1)
+    filling = {sms * each // tiles for each in (1, 2, 4)}  # whole waves
+    most = min(geometry.steps * slices // _LEAST_STEPS, 2 * sms * case.prediction.main.resident // tiles, 64)
+    evidence = (
+        f"{blocks} block{'s' * (blocks > 1)} "
+        + (
+            f"leave{'s' * (blocks == 1)} {sms - blocks} of {sms} SMs idle"
+            if blocks < sms
+            else f"on {sms} SMs fill only {case.prediction.main.waves:.0%} of a wave"
+        )
+        + f", while each walks {ceil_div(plan.problem.k, slices)} of K"
+    )
+    counts = sorted(each for each in {2, 4, 8, 16, 32} | filling if slices < each <= most)
+    return Proposal(evidence, map(decisions.EnableSplitK, counts))
+
+
+RULES: tuple[Callable[[Case], Proposal | None], ...] = (
+    *(unroll_loop, predicate_branch, prefetch_memory, increase_occupancy),
+    *(use_larger_tiles, switch_to_shared_memory, enable_split_k),
+)

@@ -1,0 +1,70 @@
+"""Bytes that a launch moves through L2 and DRAM, starting from cold caches."""
+
+from typing import NamedTuple
+
+from tilesweep.analysis.constants import Constants
+from tilesweep.analysis.geometry import Geometry
+from tilesweep.spec.buffers import BufferSpec, Role, Scalar
+from tilesweep.spec.plan import Launch, Plan
+
+
+class Traffic(NamedTuple):
+    l2: float
+    dram: float
+
+
+def buffers_of(plan: Plan, launch: Launch) -> list[BufferSpec]:
+    names = {argument.buffer for argument in launch.args if not isinstance(argument, Scalar)}
+    return [buffer for buffer in plan.buffers if buffer.name in names]
+
+
+def single_pass(plan: Plan, launch: Launch, constants: Constants) -> Traffic:
+    """Each buffer of the launch, once. A workspace that fits in L2 never reaches DRAM."""
+    room = plan.target.l2_bytes * constants.l2_share
+    buffers = buffers_of(plan, launch)
+    kept = sum(each.nbytes for each in buffers if each.role is Role.WORKSPACE and each.nbytes <= room)
+    total = sum(each.nbytes for each in buffers)
+    return Traffic(total, total - kept)
+
+
+def product_traffic(geometry: Geometry, together: int, constants: Constants) -> Traffic:
+    """One pass, and the operands' further reads. `together` blocks run at once."""
+    plan = geometry.plan
+    problem, choices = plan.problem, plan.choices
+    a, b = (size * problem.batch for size in operand_bytes(geometry))
+    # The blocks of a cluster share one read.
+    a_reads = max(geometry.across / (choices.cluster_n or 1), 1)
+    b_reads = max(geometry.down / (choices.cluster_m or 1), 1)
+    a_fetches, b_fetches = dram_fetches(geometry, together, constants)
+    once = single_pass(plan, plan.main_launch, constants)
+    return Traffic(
+        once.l2 + a * (a_reads - 1) + b * (b_reads - 1),
+        once.dram + a * (a_fetches - 1) + b * (b_fetches - 1),
+    )
+
+
+def operand_bytes(geometry: Geometry) -> tuple[float, float]:
+    """Of `a` and of `b`, for one batch."""
+    problem = geometry.plan.problem
+    return problem.m * problem.k * geometry.a_bytes, problem.n * problem.k * geometry.b_bytes
+
+
+def dram_fetches(geometry: Geometry, together: int, constants: Constants) -> tuple[float, float]:
+    """How many times `a` and `b` come from DRAM.
+
+    Blocks that run together move along K in step, so they share what they read. They cover a rectangle of
+    tiles, which walks down a band. Beyond that, an operand is reused only if it stays in L2.
+    """
+    plan, tiles = geometry.plan, geometry.plan.main_launch.tiles
+    down, across = tiles.tiles(plan.problem.shape) if tiles else (geometry.down, geometry.across)
+    band = min((tiles.band if tiles else plan.choices.band_width) or across, across)
+    high = min(max(together / band, 1), down)
+    wide = min(max(together / high, 1), across)
+    a, b = (size / plan.choices.k_slices for size in operand_bytes(geometry))
+    room = plan.target.l2_bytes * constants.l2_share
+
+    def fetches(passes: float, between_uses: float) -> float:
+        return 1 + (passes - 1) * max(0.0, 1 - room / between_uses)
+
+    band_of_b = b * max(band, wide) / across
+    return fetches(across / wide, a + band_of_b), fetches(down / high, band_of_b + a * high / down)

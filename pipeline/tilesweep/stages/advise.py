@@ -1,0 +1,134 @@
+"""The advise stage: what to change next, and why. It plans, and never compiles or emulates."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tilesweep.analysis.forecast import forecast
+from tilesweep.analysis.geometry import Geometry
+from tilesweep.analysis.hints import derive_hints
+from tilesweep.analysis.model import predict
+from tilesweep.analysis.profile import Profile
+from tilesweep.analysis.rules import RULES, Case, Proposal
+from tilesweep.errors import InputError
+from tilesweep.registry.dyn_kernel import DynKernel
+from tilesweep.spec.decisions import CodeGenDecision, UseLargerTiles
+from tilesweep.spec.hints import TileOperation
+from tilesweep.spec.plan import Plan
+from tilesweep.spec.settings import Settings, Value, as_overrides
+
+# The least share of the time that is worth a decision, or a stronger size of one.
+_LEAST_GAIN = 0.02
+_REWRITTEN_BY_LARGER_TILES = frozenset(
+    f"tiling.{level}.{dimension}" for level in ("partition_size", "stage_size") for dimension in "mn"
+)
+_UNTESTED = {"verdict": "untested", "basis": "predicted"}
+
+
+@dataclass(frozen=True)
+class _Option:
+    decision: CodeGenDecision
+    evidence: str
+    changes: Mapping[str, Value]  # the decision's settings, then the pins
+    time_us: float
+
+
+def advise(
+    kernel: DynKernel, settings: Settings, profile: Profile, measured_time_us: float | None
+) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+    """Decisions, best first, and hints. `expected_gain` is the predicted share of the time saved."""
+    prediction = predict(profile)
+    case = Case(profile, Geometry.of(profile), prediction, measured_time_us or prediction.time_us)
+    adviser = _Adviser(kernel, settings, case)
+    proposals = filter(None, (rule(case) for rule in RULES))
+    options = sorted(filter(None, map(adviser.best_size, proposals)), key=lambda option: option.time_us)
+    options = list(adviser.consistent(options))
+
+    fused = len(list(itertools.takewhile(kernel.can_fuse, profile.plan.problem.epilogue)))
+    hints = derive_hints(case, fused)
+    for option in options:
+        if isinstance(option.decision, UseLargerTiles) and option.decision.tile_m == option.decision.tile_n:
+            hints.append((TileOperation(0, option.decision.tile_m), f"{option.evidence}."))
+
+    bottleneck = str(prediction.classify(case.time_us))
+    decisions = [
+        {
+            "decision": option.decision.to_json(),
+            "evidence": f"{option.evidence}.",
+            "overrides": as_overrides(option.changes),
+            "expected_gain": round(1 - option.time_us / prediction.time_us, 4),
+            "bottleneck": bottleneck,
+            **_UNTESTED,
+        }
+        for option in options
+    ]
+    return decisions, [{"hint": hint.to_json(), "evidence": why, **_UNTESTED} for hint, why in hints]
+
+
+class _Adviser:
+    def __init__(self, kernel: DynKernel, settings: Settings, case: Case) -> None:
+        self._kernel, self._settings, self._case = kernel, settings, case
+        self._plan = case.profile.plan
+        self._chosen = self._plan.choices.flat()
+        self._offered = set(kernel.kernel.space(self._plan.problem, self._plan.target))
+
+    def best_size(self, proposal: Proposal) -> _Option | None:
+        """The mildest legal size that no stronger one clearly beats, if it gains at all."""
+        best, to_beat = None, self._case.prediction.time_us
+        for decision in filter(self._acts, proposal.sizes):
+            applied = self._applied(decision.settings(), _side_effects(decision))
+            if applied is None:
+                continue
+            changes, plan = applied
+            time_us = forecast(self._case.profile, plan).time_us
+            if time_us < to_beat * (1 - _LEAST_GAIN):
+                best, to_beat = _Option(decision, proposal.evidence, changes, time_us), time_us
+        return best
+
+    def consistent(self, options: list[_Option]) -> Iterator[_Option]:
+        """Those that, applied on top of all the better ones, are still legal and undo none of the gain."""
+        changes: dict[str, Value] = {}
+        free: frozenset[str] = frozenset()
+        time_us = self._case.prediction.time_us
+        for option in options:
+            if any(changes.get(key, value) != value for key, value in option.changes.items()):
+                continue
+            joint = {**changes, **option.changes}
+            applied = self._applied(joint, free | _side_effects(option.decision))
+            if applied is None or applied[0] != joint:
+                continue
+            joint_us = forecast(self._case.profile, applied[1]).time_us
+            if joint_us <= time_us:
+                changes, free, time_us = joint, free | _side_effects(option.decision), joint_us
+                yield option
+
+    def _acts(self, decision: CodeGenDecision) -> bool:
+        """A kernel may accept a setting and not read it. Its space lists those that it reads."""
+        return decision.settings().keys() <= self._offered or bool(_side_effects(decision) & self._offered)
+
+    def _applied(
+        self, changes: Mapping[str, Value], free: frozenset[str]
+    ) -> tuple[dict[str, Value], Plan] | None:
+        """The changes with a pin on each default that they would move, and their plan; None if illegal."""
+        pinned = dict(changes)
+        while True:
+            try:
+                plan = self._kernel.plan(self._plan.problem, self._plan.target, self._settings | pinned)
+            except InputError:
+                return None
+            moved = {
+                key: was
+                for key, value in plan.choices.flat().items()
+                if (was := self._chosen[key]) not in (None, value) and key not in changes and key not in free
+            }
+            if not moved:
+                return pinned, plan
+            if moved.keys() <= pinned.keys():
+                return None
+            pinned |= {key: was for key, was in moved.items() if was is not None}
+
+
+def _side_effects(decision: CodeGenDecision) -> frozenset[str]:
+    """The other keys that a decision is meant to move."""
+    return _REWRITTEN_BY_LARGER_TILES if isinstance(decision, UseLargerTiles) else frozenset()
