@@ -38,13 +38,6 @@ _LAUNCHES = {
             (2,), (32, 3), partial(integers, (6, 77), np.int64, high=2**50), references.scan, 77
         ),
         "bitonic_sort": mapping((3,), (128,), partial(normal, (3, 128)), np.sort, shared_bytes=512),
-        "tile_groups": mapping(
-            (2,),
-            (96,),
-            partial(integers, (12, 16), high=99),
-            lambda x: references.scan(x) - x.max(1, keepdims=True),
-        ),
-        "wide_tile_sum": mapping((2,), (128,), partial(integers, (4, 64), high=99), references.row_sums),
     },
     "synchronisation.cu": synchronisation_launches.LAUNCHES,
     "language.cu": language_launches.LAUNCHES,

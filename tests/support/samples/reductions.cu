@@ -1,9 +1,4 @@
 // Reductions, norms and scans. Unless noted, a block handles one row of `width` values.
-#include <cooperative_groups.h>
-#include <cooperative_groups/reduce.h>
-#include <cooperative_groups/scan.h>
-
-namespace cg = cooperative_groups;
 
 constexpr unsigned kAllLanes = 0xffffffff;
 constexpr float kEpsilon = 1e-5f;
@@ -130,19 +125,4 @@ extern "C" __global__ void bitonic_sort(const float* x, float* out) {
   }
   __syncthreads();
   out[blockIdx.x * blockDim.x + i] = keys[i];
-}
-
-// Rows of 16, one tile of threads each: the scan of a row minus its maximum.
-extern "C" __global__ void tile_groups(const int* x, int* out) {
-  const auto tile = cg::tiled_partition<16>(cg::this_thread_block());
-  const auto i = cg::this_grid().thread_rank();
-  out[i] = cg::inclusive_scan(tile, x[i]) - cg::reduce(tile, x[i], cg::greater<int>());
-}
-
-// A tile of several warps, which synchronises through atomics in reserved shared memory.
-extern "C" __global__ void wide_tile_sum(const int* x, int* out) {
-  const auto tile = cg::tiled_partition<64>(cg::this_thread_block());
-  const auto i = cg::this_grid().thread_rank();
-  const int sum = cg::reduce(tile, x[i], cg::plus<int>());
-  if (tile.thread_rank() == 0) out[i / 64] = sum;
 }

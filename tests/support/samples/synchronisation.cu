@@ -1,5 +1,7 @@
 // Correct uses of atomics, fences, flags and barriers: each could be mistaken for a race.
 #include <cooperative_groups.h>
+#include <cooperative_groups/reduce.h>
+#include <cooperative_groups/scan.h>
 #include <cuda_fp16.h>
 #include <cuda_pipeline_primitives.h>
 
@@ -166,4 +168,19 @@ extern "C" __global__ void double_buffer(const int* x, int* out, int rows) {
     out[row * 64 + threadIdx.x] = buffers[row % 2][63 - threadIdx.x];
     __syncthreads();
   }
+}
+
+// Rows of 16, one tile of threads each: the scan of a row minus its maximum.
+extern "C" __global__ void tile_groups(const int* x, int* out) {
+  const auto tile = cg::tiled_partition<16>(cg::this_thread_block());
+  const auto i = cg::this_grid().thread_rank();
+  out[i] = cg::inclusive_scan(tile, x[i]) - cg::reduce(tile, x[i], cg::greater<int>());
+}
+
+// A tile of several warps, which synchronises through atomics in reserved shared memory.
+extern "C" __global__ void wide_tile_sum(const int* x, int* out) {
+  const auto tile = cg::tiled_partition<64>(cg::this_thread_block());
+  const auto i = cg::this_grid().thread_rank();
+  const int sum = cg::reduce(tile, x[i], cg::plus<int>());
+  if (tile.thread_rank() == 0) out[i / 64] = sum;
 }

@@ -38,6 +38,10 @@ def _mirrored_plus_odd_count(x):
     return np.fliplr(x) + (x & 1).sum(axis=1, keepdims=True, dtype=np.uint8)
 
 
+def _scan_minus_maximum(x):
+    return references.scan(x) - x.max(axis=1, keepdims=True)
+
+
 LAUNCHES = {
     "histogram": _histogram(5000),
     "histogram_by_match": _histogram(BLOCKS * THREADS - 41),
@@ -64,4 +68,6 @@ LAUNCHES = {
         (2,), (128,), partial(integers, (2, 128), np.uint8, 0, 256), _mirrored_plus_odd_count
     ),
     "double_buffer": mapping((1,), (64,), _values, np.fliplr, BLOCKS),
+    "tile_groups": mapping((BLOCKS,), (64,), lambda: _values().reshape(-1, 16), _scan_minus_maximum),
+    "wide_tile_sum": mapping((BLOCKS // 2,), (128,), _values, references.row_sums),
 }
