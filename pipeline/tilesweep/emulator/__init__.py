@@ -3,6 +3,7 @@
 See docs/emulator.md.
 """
 
+from tilesweep.emulator.arguments import Struct
 from tilesweep.emulator.buffer import Buffer
 from tilesweep.emulator.counters import INSTRUCTION_CLASSES, BranchSite, Counters, LineCounters
 from tilesweep.emulator.faults import KernelFault, PtxError
@@ -22,6 +23,7 @@ __all__ = [
     "Parameter",
     "PtxError",
     "RawKernel",
+    "Struct",
     "TensorMap",
     "parameters",
 ]

@@ -1,6 +1,8 @@
 """Checks a call's arguments against the kernel's parameters, and gives each array an address."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -13,7 +15,50 @@ from tilesweep.emulator.ptx.syntax import Variable
 from tilesweep.emulator.tensor_map import TensorMap
 from tilesweep.errors import InputError
 
-Argument = Array | Buffer | TensorMap | np.generic | int | float | None
+Pointer = Array | Buffer | TensorMap
+
+
+@dataclass(frozen=True)
+class Struct:
+    """A struct passed by value that has pointers or tensor maps in it: `fields` gives them by byte offset."""
+
+    data: bytes
+    fields: Mapping[int, Pointer]
+
+
+Argument = Pointer | Struct | np.generic | int | float | None
+
+
+class _Reference(NamedTuple):
+    """One mention of an array among the arguments."""
+
+    low: int
+    high: int
+    array: Array
+    buffer: Buffer | None
+    name: str
+    pointer: Pointer
+
+
+def _references(args: Sequence[Argument]) -> list[_Reference]:
+    named: dict[str, Argument] = {}
+    for index, argument in enumerate(args):
+        named[f"argument {index}"] = argument
+        if isinstance(argument, Struct):
+            named |= {
+                f"the field at byte {at} of argument {index}": item for at, item in argument.fields.items()
+            }
+    references = []
+    for name, pointer in named.items():
+        if isinstance(pointer, np.ndarray):
+            require_contiguous(pointer, name)
+        if isinstance(pointer, np.ndarray | Buffer | TensorMap):
+            held = pointer.array if isinstance(pointer, TensorMap) else pointer
+            array, buffer = (held.array, held) if isinstance(held, Buffer) else (held, None)
+            references.append(
+                _Reference(*byte_bounds(array), array, buffer, buffer.name if buffer else name, pointer)
+            )
+    return references
 
 
 class Binder:
@@ -25,73 +70,74 @@ class Binder:
             Allocation.of(variable.name, data, writable=variable.space == "global")
             for variable, data in layout.module_data.items()
         ]
-        self._buffers: dict[Buffer, int] = {}
+        self._call = -1
+        self._buffers: dict[Buffer, int] = {}  # one allocation each, whichever calls share them
+        self._addresses: dict[int, int] = {}  # by the identity of the argument
 
-    def add(self, allocation: Allocation) -> int:
+    def _add(self, allocation: Allocation) -> int:
+        allocation.call = self._call
         self.allocations.append(allocation)
         return FIRST_ALLOCATION + len(self.allocations) - 1 << ALLOCATION_BITS
 
     def bind(self, args: Sequence[Argument], block: Array) -> int:
-        """Fill `block`, the call's parameter bytes, and return its address."""
+        """Fill `block`, the next call's parameter bytes, and return its address."""
         parameters = self._layout.parameters
         if isinstance(args, np.ndarray) or len(args) != len(parameters):
             given = "an array, not a tuple" if isinstance(args, np.ndarray) else len(args)
             raise InputError(f"the kernel takes {len(parameters)} arguments, but got {given}")
-        addresses = self._place_arrays(args)
+        self._call += 1
+        self._place(_references(args))
         for index, (argument, (parameter, offset)) in enumerate(zip(args, parameters.items(), strict=True)):
-            data = self._encode(index, argument, parameter, addresses.get(index, 0))
-            block[offset : offset + parameter.size] = np.frombuffer(data, np.uint8)
-        return self.add(Allocation.of("the kernel's parameters", block, writable=False))
+            block[offset : offset + parameter.size] = np.frombuffer(
+                self._encode(index, argument, parameter), np.uint8
+            )
+        return self._add(Allocation.of("the kernel's parameters", block, writable=False))
 
-    def _place_arrays(self, args: Sequence[Argument]) -> dict[int, int]:
+    def _place(self, references: list[_Reference]) -> None:
         """Arrays that overlap share one allocation, so that races between them are seen."""
-        pending = []
-        for index, argument in enumerate(args):
-            holder = argument.array if isinstance(argument, TensorMap) else argument
-            if isinstance(argument, np.ndarray):
-                require_contiguous(argument, f"argument {index}")
-            if isinstance(holder, Buffer | np.ndarray):
-                array = holder.array if isinstance(holder, Buffer) else holder
-                low, high = byte_bounds(array)
-                pending.append((low, -high, not isinstance(holder, Buffer), index, holder, array))
-        addresses, start, last = {}, 0, None
-        for low, negated_high, _, index, holder, array in sorted(pending, key=lambda item: item[:4]):
+        start, last = 0, None
+        by_address = sorted(enumerate(references), key=lambda r: (r[1].low, -r[1].high, r[1].buffer is None))
+        for role, (low, high, array, buffer, name, pointer) in by_address:
             if last is not None and low < last.host + last.size:
-                if isinstance(holder, Buffer) and holder is not last.buffer:
-                    raise InputError(f"{holder.name} overlaps {last.name}; pass one Buffer for both")
-                if -negated_high > last.host + last.size:
-                    last.size, last.array = -negated_high - last.host, (last.array, array)
-                last.writable &= array.flags.writeable or (low, -negated_high) == (
-                    last.host,
-                    last.host + last.size,
-                )
-            elif isinstance(holder, Buffer):
-                if holder not in self._buffers:
-                    allocation = Allocation(
-                        holder.name, array, low, array.nbytes, array.flags.writeable, index, holder
-                    )
-                    self._buffers[holder] = self.add(allocation)
-                start = self._buffers[holder]
-                last = self.allocations[(start >> ALLOCATION_BITS) - FIRST_ALLOCATION]
+                if buffer not in (None, last.buffer) or (last.buffer and high > last.host + last.size):
+                    raise InputError(f"{name} overlaps {last.name}; pass one Buffer for both")
+                last.size, last.array = max(last.size, high - last.host), (last.array, array)
+                last.writable &= array.flags.writeable
             else:
-                last = Allocation(
-                    f"argument {index}", array, low, -negated_high - low, array.flags.writeable, index
-                )
-                start = self.add(last)
-            addresses[index] = start + low - last.host
-        return addresses
+                last = Allocation(name, array, low, high - low, array.flags.writeable, role, buffer)
+                start = self._buffers[buffer] if buffer in self._buffers else self._add(last)
+                if buffer:
+                    self._buffers[buffer] = start
+            self._addresses[id(pointer)] = start + low - last.host
 
-    def _encode(self, index: int, argument: Argument, parameter: Variable, address: int) -> bytes:
+    def _pointer(self, pointer: Pointer | None) -> bytes:
+        address = 0 if pointer is None else self._addresses[id(pointer)]
+        return pointer.record(address) if isinstance(pointer, TensorMap) else address.to_bytes(8, "little")
+
+    def _struct(self, index: int, struct: Struct) -> bytes:
+        data = bytearray(struct.data)
+        for offset, pointer in struct.fields.items():
+            field = self._pointer(pointer)
+            if not 0 <= offset <= len(data) - len(field):
+                raise InputError(
+                    f"the field at byte {offset} of argument {index} is outside its {len(data)} bytes"
+                )
+            data[offset : offset + len(field)] = field
+        return bytes(data)
+
+    def _encode(self, index: int, argument: Argument, parameter: Variable) -> bytes:
         floating = parameter.type in ("f32", "f64")
         if isinstance(argument, TensorMap):
-            what, data = "a TensorMap", argument.record(address)
+            what, data = "a TensorMap", self._pointer(argument)
             if parameter.size == 8:  # the kernel takes a pointer to the map
-                address = self.add(Allocation.of(f"tensor map {index}", np.frombuffer(data, np.uint8)))
+                address = self._add(Allocation.of(f"tensor map {index}", np.frombuffer(data, np.uint8)))
                 data = address.to_bytes(8, "little")
         elif argument is None or isinstance(argument, Buffer | np.ndarray):
-            what, data = "a pointer", b"" if floating else address.to_bytes(8, "little")
+            what, data = "a pointer", b"" if floating else self._pointer(argument)
+        elif isinstance(argument, Struct):
+            what, data = f"a struct of {len(argument.data)} bytes", self._struct(index, argument)
         elif isinstance(argument, np.generic):
-            what, data = f"a {argument.dtype.name}", argument.tobytes()
+            what, data = f"of type {argument.dtype.name}", argument.tobytes()
             kind = argument.dtype.kind
             if (floating and kind in "iub") or (kind == "f" and parameter.type[0] in "us" and len(data) > 2):
                 data = b""

@@ -4,6 +4,7 @@ import operator
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from math import prod
 
 import numpy as np
@@ -20,6 +21,7 @@ from tilesweep.emulator.memory.global_memory import GlobalMemory
 from tilesweep.emulator.memory.layout import MAX_SHARED_BYTES
 from tilesweep.emulator.memory.shared import window_bytes
 from tilesweep.emulator.races.history import TIME_SHIFT, History
+from tilesweep.emulator.replay import run_checked
 from tilesweep.errors import InputError
 
 Dimensions = int | Sequence[int]
@@ -48,7 +50,7 @@ class Call:
 
 def _dim3(value: Dimensions, what: str, limits: Dim3) -> Dim3:
     try:
-        sizes = [operator.index(size) for size in (value if np.iterable(value) else [value])]  # type: ignore[arg-type, union-attr]
+        sizes = [operator.index(size) for size in (value if np.iterable(value) else [value])]
     except TypeError:
         sizes = []
     x, y, z = (*sizes, 1, 1, 1)[:3]
@@ -102,7 +104,7 @@ def _block_indices(grid: Dim3, cluster: Dim3, chosen: Sequence[Sequence[int]] | 
         clusters = np.unique(np.array(wanted, np.int64).reshape(-1, 3)[:, ::-1] // cluster[::-1], axis=0)[
             :, ::-1
         ]
-    return (clusters[:, None] * cluster + _indices(cluster)).reshape(-1, 3)  # type: ignore[no-any-return]
+    return (clusters[:, None] * cluster + _indices(cluster)).reshape(-1, 3)
 
 
 def _geometry(calls: Sequence[Call], block: Dim3, cluster: Dim3) -> Geometry:
@@ -124,7 +126,7 @@ def _batches(launch: Launch) -> deque[tuple[int, int]]:
     clusters = len(geometry.calls) // size
     count = -(-clusters // fitting)
     edges = [clusters * index // count * size for index in range(count + 1)] if count else []
-    return deque((start, end - start) for start, end in zip(edges, edges[1:], strict=False))
+    return deque((start, end - start) for start, end in pairwise(edges))
 
 
 def _run_batches(launch: Launch) -> None:
@@ -147,13 +149,18 @@ def run(program: Program, calls: Sequence[Call], max_steps: int | None, check_ra
     binder = Binder(program.layout)
     parameters = np.zeros((len(calls), max(program.layout.parameter_bytes, 1)), np.uint8)
     addresses = np.array([binder.bind(call.args, row) for call, row in zip(calls, parameters, strict=True)])
-    memory, tally = GlobalMemory(binder.allocations), Tally(len(calls))
-    history, limit = History(geometry, check_races), DEFAULT_MAX_STEPS if max_steps is None else max_steps
-    try:
-        with np.errstate(all="ignore"):
-            _run_batches(
-                Launch(program, geometry, shared_bytes, memory, parameters, addresses, history, tally, limit)
-            )
-    finally:
-        memory.close()
+    limit = DEFAULT_MAX_STEPS if max_steps is None else max_steps
+
+    def prepare(fill: int) -> Launch:
+        memory, history, tally = (
+            GlobalMemory(binder.allocations),
+            History(geometry, check_races),
+            Tally(len(calls)),
+        )
+        return Launch(
+            program, geometry, shared_bytes, memory, parameters, addresses, history, tally, limit, fill
+        )
+
+    with np.errstate(all="ignore"):
+        tally = run_checked(prepare, _run_batches).tally
     return tally.counters(list(program.sites), np.bincount(geometry.calls, minlength=len(calls)).tolist())

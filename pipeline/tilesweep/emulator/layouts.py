@@ -56,11 +56,11 @@ def descriptor_fields(descriptors: Array) -> tuple[Array, Array, Array, Array]:
 def k_major_units(start: Array, leading: Array, stride: Array, span: Array, rows: int) -> Array:
     """Unswizzled addresses [..., rows, 2] of the two 16-byte units that hold each row's k elements."""
     row, unit = np.arange(rows)[:, None], np.arange(2)
-    return start + row // 8 * stride + row % 8 * span + unit * np.where(span == 16, leading, 16)  # type: ignore[no-any-return]
+    return start + row // 8 * stride + row % 8 * span + unit * np.where(span == 16, leading, 16)
 
 
 def mn_major_units(start: Array, leading: Array, stride: Array, span: Array, rows: int) -> Array:
     """Unswizzled addresses [..., 16, rows / 8] of the units that hold 8 rows each, for each k."""
     k, byte = np.arange(16)[:, None], np.arange(rows // 8) * 16
     along_rows, along_k = np.where(span == 16, stride, leading), np.where(span == 16, leading, stride)
-    return start + byte // span * along_rows + byte % span + k // 8 * along_k + k % 8 * span  # type: ignore[no-any-return]
+    return start + byte // span * along_rows + byte % span + k // 8 * along_k + k % 8 * span

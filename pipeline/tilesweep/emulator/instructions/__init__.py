@@ -5,12 +5,16 @@ from tilesweep.emulator.instructions import (
     async_copy,
     atomics,
     barriers,
+    bulk_copy,
     calls,
     control,
     load_store,
+    mbarrier,
     mma,
     scalar,
     warp,
+    wgmma,
+    wmma,
 )
 from tilesweep.emulator.machine.decoder import Decoder, Handler
 from tilesweep.emulator.machine.group import Group
@@ -19,7 +23,10 @@ from tilesweep.emulator.machine.steps import Step
 from tilesweep.emulator.ptx.locations import NO_SOURCE
 from tilesweep.emulator.ptx.syntax import Instruction, Location, Scope
 
-_FAMILIES = (async_copy, atomics, barriers, calls, control, load_store, mma, scalar, warp)
+_FAMILIES = (
+    *(scalar, control, calls, load_store, atomics, barriers, warp),
+    *(async_copy, mma, wmma, mbarrier, bulk_copy, wgmma),
+)
 _HANDLERS: dict[str, Handler] = {
     name: handler for family in _FAMILIES for name, handler in family.HANDLERS.items()
 }
@@ -29,7 +36,9 @@ _LONGEST_NAME = max(name.count(".") for name in _HANDLERS)
 def decode(routine: Routine) -> list[list[Step]]:
     body = routine.function.body or []
     end = Instruction("ret", (), None, Scope(), 0, body[-1].location if body else Location(NO_SOURCE, 0))
-    return [_decode(Decoder(routine, index, item)) for index, item in enumerate([*body, end])]
+    decoded = [_decode(Decoder(routine, index, item)) for index, item in enumerate([*body, end])]
+    wgmma.watch_accumulators(routine, [step for steps in decoded for step in steps])
+    return decoded
 
 
 def _handler(decoder: Decoder) -> Handler:

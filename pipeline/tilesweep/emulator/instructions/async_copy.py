@@ -67,7 +67,7 @@ def _select(copy: _Copy, mask: Array) -> _Copy:
     return _Copy(copy.instruction, copy.lanes.where(mask), copy.offsets[mask], copy.width, copy.groups[mask])
 
 
-def _fetch(batch: Batch, lanes: Lanes, addresses: Array, width: int, sizes: Array) -> Array:
+def fetch(batch: Batch, lanes: Lanes, addresses: Array, width: int, sizes: Array) -> Array:
     """The first `sizes` bytes at each address, padded with zeros to `width`."""
     if every(sizes == width):
         return spaces.load(batch, "global", lanes, addresses, width)
@@ -126,7 +126,7 @@ def _copy(decoder: Decoder) -> Run:
 
     def run(group: Group) -> None:
         batch, lanes = group.batch, group.lanes
-        data = _fetch(batch, lanes, origin(group), width, size(group))
+        data = fetch(batch, lanes, origin(group), width, size(group))
         offsets = spaces.shared_offsets(batch, lanes, target(group), width)
         batch.shared.store(spaces.begin(batch, lanes, width, ASYNC | COPIED), offsets, data)
         batch.unit(CopyQueue).add(lanes, offsets, width)

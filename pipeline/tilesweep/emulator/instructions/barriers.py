@@ -92,7 +92,7 @@ class _BlockBarriers:
         return ~self._waiting[lanes.index] if self._meetings else OPEN
 
     def waits_for(self, lanes: Lanes) -> str:
-        for (block, number), meeting in self._meetings.items():
+        for (_, number), meeting in self._meetings.items():
             if any(lanes.index[0] in index for index in meeting.waiters):
                 arrived = meeting.warps * WARP + np.count_nonzero(meeting.stragglers)
                 expected = meeting.expected or self._alive.shape[1]
@@ -195,7 +195,7 @@ class _ClusterBarriers:
     def _release(self) -> None:
         roster = self._batch.roster
         pending, alive = self.pending.reshape(roster.clusters, -1), roster.alive.reshape(roster.clusters, -1)
-        for cluster in (pending.any(axis=1) & (pending | ~alive).all(axis=1)).nonzero()[0]:
+        for cluster in np.flatnonzero(pending.any(axis=1) & (pending | ~alive).all(axis=1)):
             self._complete[cluster], self._arriving[cluster] = self._arriving[cluster], Knowledge()
             pending[cluster] = False
 

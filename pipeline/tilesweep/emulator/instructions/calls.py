@@ -140,7 +140,7 @@ def _runtime_call(
 ) -> Run:
     def print_all(group: Group) -> None:
         lanes = group.lanes
-        for position in range(lanes.size):
+        for position in range(0 if group.batch.launch.fill else lanes.size):  # a replay stays quiet
             print(end=_printf(_Thread(group.batch, lanes.where(np.array([position])), arguments)))
         group.batch.steps += 100 * lanes.size
         for address, _ in results:

@@ -24,7 +24,7 @@ def _branch(decoder: Decoder) -> Run:
 
 
 def computed_jump(decoder: Decoder, targets: tuple[int, ...], choose: Source) -> Run:
-    """End the block with a jump to the blocks that `choose` numbers. `targets` lists those in this function."""
+    """Jump to the blocks that `choose` numbers. `targets` lists those in this function."""
     step, routine, following = decoder.step, decoder.routine, decoder.index + 1
     guard = step.guard
     decoder.classify("branch", cost=10)

@@ -68,7 +68,7 @@ def accumulate(product: Array, registers: list[Array], source: str, result: str,
     addend = addend.reshape(product.shape)
     if result == "s32":
         total = product.astype(np.int64) + addend
-        return (total.clip(-(2**31), 2**31 - 1) if saturate else total).astype(np.uint32)  # type: ignore[no-any-return]
+        return (total.clip(-(2**31), 2**31 - 1) if saturate else total).astype(np.uint32)
     product += addend
     if result == "f16":
         pairs = np.ascontiguousarray(product.reshape(-1, 2, lanes).swapaxes(1, 2), np.float16)

@@ -33,7 +33,7 @@ def _ballot(lanes: Lanes, votes: Array | bool) -> Array:
 
 def _absent(lanes: Lanes, members: Array) -> Array:
     """For each lane, the members that are still running but are not here."""
-    return members & warp_bits(lanes.roster.alive).take(lanes.warp) & ~_ballot(lanes, True)  # type: ignore[no-any-return]
+    return members & warp_bits(lanes.roster.alive).take(lanes.warp) & ~_ballot(lanes, True)
 
 
 def require_membership(lanes: Lanes, members: Array) -> None:
@@ -91,7 +91,7 @@ def _by_warp(lanes: Lanes, values: Array) -> Array:
     """[lanes, 32]: the value of every lane of each lane's warp; zero for those that are not here."""
     table = np.zeros(lanes.roster.size, values.dtype)
     table[lanes.index] = values
-    return table.reshape(-1, WARP)[lanes.warp]  # type: ignore[no-any-return]
+    return table.reshape(-1, WARP)[lanes.warp]
 
 
 def shuffle_source(mode: str, lane: Array, offset: Array, control: Array) -> tuple[Array, Array]:

@@ -6,9 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from tilesweep.emulator.arrays import Array
-from tilesweep.emulator.machine.lanes import Geometry, Roster
+from tilesweep.emulator.arrays import Array, run_starts
+from tilesweep.emulator.faults import KernelFault, Violation
+from tilesweep.emulator.machine.lanes import Geometry, Lanes, Roster
 from tilesweep.emulator.machine.program import Program
+from tilesweep.emulator.machine.steps import Step
 from tilesweep.emulator.machine.tally import BatchTally, Tally
 from tilesweep.emulator.memory.global_memory import GlobalMemory
 from tilesweep.emulator.memory.local import LocalMemory
@@ -32,6 +34,9 @@ class Launch:
     history: History
     tally: Tally
     max_steps: int
+    fill: int  # the byte in shared and local memory that has not been written
+    # The first read of such memory by each instruction in each call.
+    blind_reads: dict[tuple[Step, int], KernelFault] = field(default_factory=dict, init=False)
     progress: int = field(default=0, init=False)  # counts events that another thread could be waiting for
 
 
@@ -44,8 +49,10 @@ class Batch:
         self.steps = 0
         self.tally = BatchTally(launch.tally, self.roster)
         self.clocks = Clocks(launch.history, self.roster)
-        self.shared = SharedMemory(launch.program.layout, launch.shared_bytes, self.roster)
-        self.local = LocalMemory(launch.program, self.roster)
+        self.shared = SharedMemory(
+            launch.program.layout, launch.shared_bytes, self.roster, launch.fill, self._blind_read
+        )
+        self.local = LocalMemory(launch.program, self.roster, launch.fill, self._blind_read)
         self.on_exit: list[Callable[[], None]] = []  # called after threads end
         self._units: dict[Any, Any] = {}
 
@@ -53,7 +60,23 @@ class Batch:
         """The state of one family of instructions, made on first use."""
         if kind not in self._units:
             self._units[kind] = kind(self)
-        return self._units[kind]  # type: ignore[no-any-return]
+        return self._units[kind]
+
+    def fault(self, violation: Violation) -> KernelFault:
+        """Place a violation at the running step."""
+        location, thread = self.step.instruction.location, self.roster.describe(violation.lane)
+        message = f"{violation.kind} at {location}: {thread}: {violation.detail}"
+        call = int(self.roster.call_of_warp[violation.lane >> 5])
+        return KernelFault(violation.kind, message, location.file, location.line, call)
+
+    def _blind_read(self, lanes: Lanes, at: Array, addresses: Array, describe: Callable[[int], str]) -> None:
+        for position in run_starts(lanes.call[at]).nonzero()[0]:
+            key = (self.step, int(lanes.call[at[position]]))
+            if key not in self.launch.blind_reads:
+                detail = f"reads {describe(int(addresses[position]))}, which nothing has written"
+                self.launch.blind_reads[key] = self.fault(
+                    Violation("uninitialized", lanes.index[at[position]], detail)
+                )
 
     def close(self) -> None:
         """Free the memory now; the references form cycles, which the collector would find much later."""

@@ -12,7 +12,7 @@ import numpy as np
 from tilesweep.emulator.arrays import Array
 from tilesweep.emulator.faults import PtxError, Unsupported
 from tilesweep.emulator.machine.group import Group
-from tilesweep.emulator.machine.special import SPECIAL_REGISTERS, read_special
+from tilesweep.emulator.machine.special import SPECIAL_REGISTERS, UNSUPPORTED_REGISTERS, read_special
 from tilesweep.emulator.machine.steps import Gate, Run, Sink, Source, Step
 from tilesweep.emulator.machine.values import encode, resizer, storage
 from tilesweep.emulator.ptx.syntax import (
@@ -153,7 +153,7 @@ class Decoder:
         address = self.routine.address(variable) if variable else program.layout.function_address(name.text)
         if address is not None:
             return _constant(np.array([address + name.offset]).astype(dtype))
-        if name.text.startswith(("%envreg", "%pm", "%gridid", "%clock", "%globaltimer", "%total_smem")):
+        if name.text.startswith(UNSUPPORTED_REGISTERS):
             raise Unsupported(f"the special register {name.text}")
         raise self.malformed(f"{name.text} is not declared")
 

@@ -138,7 +138,7 @@ class Lanes:
 
     @cached_property
     def call(self) -> Array:
-        return self.roster.call_of_block[self.block]  # type: ignore[no-any-return]
+        return self.roster.call_of_block[self.block]
 
     @cached_property
     def warps(self) -> Array:
@@ -155,6 +155,12 @@ class Lanes:
     @cached_property
     def warps_per_call(self) -> Array:
         return self.roster.per_call(self.warps)
+
+    @cached_property
+    def requests_per_call(self) -> Array:
+        """One request a warp; a bulk copy makes one for every 32 of its accesses."""
+        counts = np.diff(run_starts(self.warp).nonzero()[0], append=self.size)
+        return self.roster.per_call(self.warps, -(-counts // WARP))
 
     @cached_property
     def per_block(self) -> Array:

@@ -5,7 +5,7 @@ from operator import attrgetter
 import numpy as np
 
 from tilesweep.emulator.arrays import Array, distinct
-from tilesweep.emulator.faults import KernelFault, Violation
+from tilesweep.emulator.faults import Violation
 from tilesweep.emulator.machine.batch import Batch
 from tilesweep.emulator.machine.group import Group
 from tilesweep.emulator.machine.steps import Block
@@ -44,13 +44,7 @@ class Scheduler:
                 if not self._wake():
                     return False
         except Violation as violation:
-            raise self._fault(violation) from None
-
-    def _fault(self, violation: Violation) -> KernelFault:
-        roster, location = self.batch.roster, self.batch.step.instruction.location
-        message = f"{violation.kind} at {location}: {roster.describe(violation.lane)}: {violation.detail}"
-        call = int(roster.call_of_warp[violation.lane >> 5])
-        return KernelFault(violation.kind, message, location.file, location.line, call)
+            raise self.batch.fault(violation) from None
 
     def _enter(self, block: Block, group: Group) -> None:
         """Run the lanes that the block's gate lets through, and park the others."""
@@ -151,7 +145,7 @@ class Scheduler:
     def _deadlock(self, expiring: list[Block]) -> Violation:
         # Threads at a block-wide barrier are usually the victims of another wait.
         blocks = sorted(self._parked, key=lambda block: (block not in expiring, block.rank))
-        waits = []
+        waits: list[str] = []
         for block in blocks:
             step, group = block.steps[0], self._parked[block]
             assert step.gate is not None

@@ -8,6 +8,7 @@ import numpy as np
 from tilesweep.emulator.arrays import Array
 from tilesweep.emulator.machine.group import Group
 from tilesweep.emulator.machine.lanes import Geometry
+from tilesweep.emulator.memory.layout import RESERVED_SHARED
 
 _Special = Callable[[Group, Geometry], Any]
 
@@ -46,11 +47,17 @@ SPECIAL_REGISTERS: dict[str, _Special] = {
     "%cluster_nctarank": lambda g, shape: shape.cluster_size,
     "%is_explicit_cluster": lambda g, shape: shape.cluster_size > 1,
     "%dynamic_smem_size": lambda g, shape: g.batch.launch.shared_bytes,
+    "%reserved_smem_offset_1": lambda g, shape: RESERVED_SHARED,
     # Every block has a multiprocessor of its own, and time is counted in steps.
     "%smid": lambda g, shape: _block(g),
     "%nsmid": lambda g, shape: len(shape.calls),
     **dict.fromkeys(("%clock", "%clock64", "%globaltimer"), lambda g, shape: g.batch.steps),
 }
+# Prefixes of the ISA's other special registers.
+UNSUPPORTED_REGISTERS = (
+    *("%envreg", "%pm", "%gridid", "%clock_hi", "%globaltimer_", "%current_graph_exec"),
+    *("%total_smem_size", "%aggr_smem_size", "%reserved_smem_offset"),
+)
 
 
 def read_special(name: str, dtype: np.dtype[Any], group: Group) -> Array:

@@ -122,7 +122,7 @@ class BatchTally:
         sectors = sectors[run_starts(sectors)]
         warps = sectors >> _ADDRESS_BITS - _SECTOR_BITS
         counts, column = self._tally.sites[site], _COLUMNS[f"global_{direction}_requests"]
-        counts[column] += lanes.warps_per_call
+        counts[column] += lanes.requests_per_call
         counts[column + 1] += roster.per_call(warps)
         counts[column + 2] += roster.per_call(keys >> warp_shift, keys & 63)
         if direction == "load":
@@ -146,5 +146,5 @@ class BatchTally:
         calls = self._roster.call_of_block[keys >> _ADDRESS_BITS - _SECTOR_BITS + _SITE_BITS]
         sites = keys & (1 << _SITE_BITS) - 1
         table = np.bincount(sites * count + calls, minlength=(sites.max() + 1) * count).reshape(-1, count)
-        for site in table.any(axis=1).nonzero()[0].tolist():
+        for site in np.flatnonzero(table.any(axis=1)).tolist():
             self.add(site, "global_load_unique_sectors", table[site])

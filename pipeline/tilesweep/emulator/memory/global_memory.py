@@ -10,6 +10,7 @@ from tilesweep.emulator.arrays import Array, as_bytes, chunk, distinct, every, f
 from tilesweep.emulator.buffer import PAGE, PAGE_BITS, Buffer
 from tilesweep.emulator.faults import Violation
 from tilesweep.emulator.machine.lanes import Lanes
+from tilesweep.emulator.memory.journal import Journal
 from tilesweep.emulator.memory.layout import ALLOCATION_BITS, FIRST_ALLOCATION, window_of
 from tilesweep.emulator.memory.regions import Region, access_violation
 from tilesweep.emulator.races.shadow import Access, Shadow
@@ -31,6 +32,7 @@ class Allocation:
     writable: bool
     role: int = 0  # its position among the arguments
     buffer: Buffer | None = None
+    call: int = 0
 
     @classmethod
     def of(cls, name: str, array: Array, writable: bool = True) -> "Allocation":
@@ -52,7 +54,7 @@ class Target(NamedTuple):
 class GlobalMemory:
     def __init__(self, allocations: list[Allocation]) -> None:
         self._allocations = allocations
-        self.shadow = Shadow(self, private=False)
+        self.shadow = Shadow(self)
 
         def table(values: list[int]) -> Array:
             """By allocation number. The entries at both ends stand for every wild pointer."""
@@ -69,6 +71,7 @@ class GlobalMemory:
         # Shadows exist only for the pages that need them. Frame 0 means none.
         self._frames = np.zeros(int(pages.sum()) + 1, np.int32)
         self._frame_count = 1
+        self.journal = Journal(len(self._frames), self._page)
         self._written = np.zeros(PAGE, np.uint8)
         for start, buffer in self._buffers():
             if len(buffer._pages):
@@ -98,9 +101,21 @@ class GlobalMemory:
             frames = self._frames[pages]
         return frames.astype(np.int64) << PAGE_BITS | addresses & PAGE - 1, self._frame_count << PAGE_BITS
 
-    def describe(self, address: int) -> str:
+    def _unpack(self, address: int) -> tuple[int, int]:
+        """The allocation number and offset of a packed address."""
         number = int(self._starts.searchsorted(address, side="right")) - 1
-        return self._describe(number, address - int(self._starts[number]))
+        return number, address - int(self._starts[number])
+
+    def _page(self, page: int) -> Array:
+        number, offset = self._unpack(page << PAGE_BITS)
+        host = self._hosts[number]
+        return self._view(1)[host + offset : host + min(offset + PAGE, self._sizes[number])]
+
+    def call_at(self, address: int) -> int:
+        return self._allocations[self._unpack(address)[0] - FIRST_ALLOCATION].call
+
+    def describe(self, address: int) -> str:
+        return self._describe(*self._unpack(address))
 
     def _describe(self, number: int, offset: int) -> str:
         if not 0 <= number - FIRST_ALLOCATION < len(self._allocations):
@@ -143,9 +158,6 @@ class GlobalMemory:
     def peek(self, target: Target, width: int) -> Array:
         return self._view(width)[target.host]
 
-    def poke(self, target: Target, data: Array) -> None:
-        self._view(data.itemsize)[target.host] = data
-
     def load(self, access: Access, target: Target) -> Array:
         self.check_initialized(access.lanes, target, access.width)
         self.shadow.read(access, target.packed, target.traits >> _FLAG_BITS)
@@ -153,7 +165,7 @@ class GlobalMemory:
 
     def store(self, access: Access, target: Target, data: Array) -> None:
         def unchanged() -> Array:
-            return as_bytes(self.peek(target, access.width)) == as_bytes(data)  # type: ignore[no-any-return]
+            return as_bytes(self.peek(target, access.width)) == as_bytes(data)
 
         if target.traits & _READ_ONLY:
             at = first(self._traits[target.numbers] & _READ_ONLY)
@@ -165,7 +177,8 @@ class GlobalMemory:
             self._written_flags().view(data.dtype)[elements] = np.ones(access.width, np.uint8).view(
                 data.dtype
             )
-        self.poke(target, data)
+        self.journal.before_write(target.packed)
+        self._view(access.width)[target.host] = data
 
     def check_initialized(self, lanes: Lanes, target: Target, width: int) -> None:
         if not target.traits & _UNINITIALIZED:

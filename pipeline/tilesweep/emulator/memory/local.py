@@ -3,14 +3,15 @@
 import numpy as np
 
 from tilesweep.emulator.arrays import Array, as_bytes, chunk, every, round_up
-from tilesweep.emulator.faults import Violation
 from tilesweep.emulator.machine.lanes import Lanes, Roster
 from tilesweep.emulator.machine.program import Program
-from tilesweep.emulator.memory.regions import Region, Regions
+from tilesweep.emulator.memory.regions import BlindRead, Region, Regions
 
 
 class LocalMemory:
-    def __init__(self, program: Program, roster: Roster) -> None:
+    def __init__(self, program: Program, roster: Roster, fill: int, blind_read: BlindRead) -> None:
+        self._fill = fill
+        self._blind_read = blind_read
         self._program = program
         self._variables = 0
         self._regions = Regions([], 1)
@@ -26,7 +27,8 @@ class LocalMemory:
         size = round_up(self._program.local_bytes + 1, 32)
         self._regions = Regions([Region(f"local {v.name}", start, v.size) for start, v in variables], size)
         extra = ((0, 0), (0, size - self._bytes.shape[1]))
-        self._bytes, self._written = np.pad(self._bytes, extra), np.pad(self._written, extra)
+        self._bytes = np.pad(self._bytes, extra, constant_values=self._fill)
+        self._written = np.pad(self._written, extra)
 
     def _elements(self, lanes: Lanes, addresses: Array, width: int) -> tuple[Array, Array]:
         self._fit()
@@ -37,9 +39,8 @@ class LocalMemory:
         at = self._elements(lanes, addresses, width)
         written = as_bytes(self._written.view(chunk(width))[at])
         if not every(written):
-            lane, byte = np.argwhere(written == 0)[0]
-            where = self._regions.describe(int(addresses[lane] + byte))
-            raise Violation("uninitialized", lanes.index[lane], f"reads {where}, which nothing has written")
+            readers, byte = (written == 0).nonzero()
+            self._blind_read(lanes, readers, addresses[readers] + byte, self._regions.describe)
         return self._bytes.view(chunk(width))[at]
 
     def store(self, lanes: Lanes, addresses: Array, data: Array) -> None:
@@ -48,7 +49,9 @@ class LocalMemory:
         self._written.view(data.dtype)[at] = np.ones(data.itemsize, np.uint8).view(data.dtype)
 
     def pass_parameter(self, lanes: Lanes, source: int, target: int, size: int) -> None:
-        """Copy an argument or a result. Its padding counts as written."""
+        """Copy an argument or a result."""
         self._fit()
         self._bytes[lanes.index, target : target + size] = self._bytes[lanes.index, source : source + size]
-        self._written[lanes.index, target : target + size] = 1
+        self._written[lanes.index, target : target + size] = self._written[
+            lanes.index, source : source + size
+        ]

@@ -1,5 +1,6 @@
 """Bounds and alignment checks for a small space that holds a few named variables."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -7,6 +8,9 @@ import numpy as np
 from tilesweep.emulator.arrays import Array, every, first
 from tilesweep.emulator.faults import Violation
 from tilesweep.emulator.machine.lanes import Lanes
+
+# Told of reads of unwritten memory: the lanes, the positions among them, the addresses, and their namer.
+BlindRead = Callable[[Lanes, Array, Array, Callable[[int], str]], None]
 
 
 class Region(NamedTuple):

@@ -8,8 +8,8 @@ from tilesweep.emulator.arrays import Array, as_bytes, chunk, every, first, roun
 from tilesweep.emulator.faults import Violation
 from tilesweep.emulator.machine.lanes import Lanes, Roster
 from tilesweep.emulator.machine.tally import wavefronts
-from tilesweep.emulator.memory.layout import RANK_SHIFT, SHARED_GAP, Layout
-from tilesweep.emulator.memory.regions import Region, Regions
+from tilesweep.emulator.memory.layout import RANK_SHIFT, RESERVED_SHARED, SHARED_GAP, Layout
+from tilesweep.emulator.memory.regions import BlindRead, Region, Regions
 from tilesweep.emulator.races.shadow import ANY_BUFFER, Access, Shadow
 
 _REMEMBERED_LANES = 1 << 21
@@ -27,14 +27,20 @@ def window_bytes(layout: Layout, dynamic_bytes: int) -> int:
 
 
 class SharedMemory:
-    def __init__(self, layout: Layout, dynamic_bytes: int, roster: Roster) -> None:
+    def __init__(
+        self, layout: Layout, dynamic_bytes: int, roster: Roster, fill: int, blind_read: BlindRead
+    ) -> None:
         self.window = window_bytes(layout, dynamic_bytes)
-        self.shadow = Shadow(self, private=True)
+        self.shadow = Shadow(self, blind_read)
         self._cluster_size = roster.geometry.cluster_size
         self._bytes = np.zeros(roster.blocks * self.window, np.uint8)
+        if fill:
+            self._bytes.fill(fill)
         regions = [Region(f"shared {v.name}", layout.addresses[v], v.size) for v in layout.static_shared]
         if dynamic_bytes or not regions:
             regions.append(Region("dynamic shared memory", layout.dynamic_shared_start, dynamic_bytes))
+        if layout.uses_reserved_shared:
+            regions.append(Region("reserved shared memory", RESERVED_SHARED, SHARED_GAP - RESERVED_SHARED))
         self._regions = Regions(regions, self.window)
         self._patterns: dict[tuple[Lanes, int, bytes], Pattern] = {}
         self._remembered = 0
@@ -58,7 +64,7 @@ class SharedMemory:
         return blocks * self.window + addresses
 
     def _check_running(self, lanes: Lanes, blocks: Array) -> None:
-        running = lanes.roster.alive.reshape(lanes.roster.blocks, -1).any(axis=1)[blocks]
+        running = np.take(lanes.roster.alive.reshape(lanes.roster.blocks, -1).any(axis=1), blocks)
         if not every(running):
             at = first(~running)
             owner = lanes.roster.geometry.describe_block(lanes.roster.first_block + int(blocks[at]))
@@ -91,7 +97,7 @@ class SharedMemory:
 
     def store(self, access: Access, offsets: Array, data: Array) -> None:
         def unchanged() -> Array:
-            return as_bytes(self.peek(offsets, access.width)) == as_bytes(data)  # type: ignore[no-any-return]
+            return as_bytes(self.peek(offsets, access.width)) == as_bytes(data)
 
         self.shadow.write(access, offsets, unchanged, data, ANY_BUFFER)
         self.poke(offsets, data)

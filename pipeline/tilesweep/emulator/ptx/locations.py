@@ -19,7 +19,7 @@ _SYSTEM_HEADER = re.compile(
 class Locations:
     def __init__(self, ptx: str) -> None:
         # The file table comes after the code that refers to it.
-        self._files = {number: path for number, path in _FILE.findall(ptx)}
+        self._files = dict(_FILE.findall(ptx))
         self._system = {path for path in self._files.values() if _SYSTEM_HEADER.search(path)}
         self._latest: dict[tuple[str, ...], Location] = {}
         self.current: Location | None = None

@@ -70,7 +70,7 @@ class Clocks:
 
     def horizon(self, lanes: Lanes) -> int:
         """A time before which every thread's accesses are known to all of `lanes` in its cluster."""
-        return min(self.floor[lanes.clusters].tolist())  # type: ignore[no-any-return]
+        return min(self.floor[lanes.clusters].tolist())
 
     # Synchronisation
 

@@ -71,10 +71,15 @@ class History:
 
     def modes(self, stamps: Array) -> Array:
         times, inverse = np.unique(time_of(stamps), return_inverse=True)
-        return np.array([self._events[time - 1][1] for time in times.tolist()], np.int64)[inverse]
+        return np.array([self._events[time - 1][1] if time else 0 for time in times.tolist()], np.int64)[
+            inverse
+        ]
+
+    def instruction_at(self, time: int) -> Instruction:
+        return self._events[time - 1][0]
 
     def describe(self, stamp: int) -> str:
-        instruction, _ = self._events[(stamp >> TIME_SHIFT & TIME_MASK) - 1]
+        instruction = self.instruction_at(stamp >> TIME_SHIFT & TIME_MASK)
         cluster, column = divmod(stamp & AGENT_MASK, 1 << self.column_bits)
         geometry = self.geometry
         if column < geometry.cluster_lanes:

@@ -9,6 +9,7 @@ import numpy as np
 from tilesweep.emulator.arrays import Array, as_bytes, every, first, run_starts, some
 from tilesweep.emulator.faults import Violation
 from tilesweep.emulator.machine.lanes import Lanes
+from tilesweep.emulator.memory.regions import BlindRead
 from tilesweep.emulator.races.cells import Cells
 from tilesweep.emulator.races.clocks import Clocks
 from tilesweep.emulator.races.history import (
@@ -49,10 +50,11 @@ class Space(Protocol):
 
 
 class Shadow:
-    def __init__(self, space: Space, private: bool) -> None:
-        """A `private` space is seen by one cluster only, and starts uninitialised."""
+    def __init__(self, space: Space, blind_read: BlindRead | None = None) -> None:
+        """A space with `blind_read` is private: it is seen by one cluster only, and starts unwritten."""
         self._space = space
-        self._private = private
+        self._blind_read = blind_read
+        self._private = blind_read is not None
         self._writes = Cells(np.int64)
         self._logs: dict[tuple[int, int], ReadLog] = {}  # by mode and set of buffers
         self._written = 0  # the set of buffers, one bit each
@@ -75,10 +77,10 @@ class Shadow:
         access: Access,
         addresses: Array,
         unchanged: Callable[[], Array],
-        data: Array | None,
+        data: Array,
         buffers: int,
     ) -> None:
-        """Call before memory changes. `unchanged()` is [accesses, bytes]: true where `data` is there already."""
+        """Call before memory changes. `unchanged()` is [accesses, bytes]: where `data` is already there."""
         checking = access.clocks.history.check_races
         if not checking and not self._private:
             return
@@ -90,7 +92,7 @@ class Shadow:
             self._check_readers(access, addresses, offsets, size, buffers)
         stamps = access.stamps()
         self._writes.set(offsets, access.width, stamps)
-        if checking and data is not None and not access.mode & STRONG:
+        if checking and not access.mode & STRONG:
             survivors = self._writes.get(offsets, self._writes.width)[:, 0]
             if not every(survivors == stamps):
                 self._check_collisions(access, addresses, data, stamps)
@@ -109,11 +111,10 @@ class Shadow:
         offsets, size = self._space.locate(addresses)
         self._writes.fit(size)
         stamps = self._writes.get(offsets, access.width)
-        if self._private and np.count_nonzero(stamps) < stamps.size:
-            at, cell = np.argwhere(stamps == 0)[0]
-            where = self._space.describe(int(addresses[at] + cell * self._writes.width))
-            raise Violation(
-                "uninitialized", access.lanes.index[at], f"reads {where}, which nothing has written"
+        if self._blind_read and not every(stamps):
+            at, cell = (stamps == 0).nonzero()
+            self._blind_read(
+                access.lanes, at, addresses[at] + cell * self._writes.width, self._space.describe
             )
         return stamps
 
@@ -123,9 +124,9 @@ class Shadow:
         if int(stamps.max()) >> TIME_SHIFT <= horizon:
             return _NONE, _NONE
         cells = stamps.shape[1]
-        if cells > 1 and every(stamps == stamps[:, :1]):
-            if not len(access.clocks.unordered(stamps[:, 0], access.lanes.index, access.mode)):
-                return _NONE, _NONE
+        alike = cells > 1 and every(stamps == stamps[:, :1])
+        if alike and not len(access.clocks.unordered(stamps[:, 0], access.lanes.index, access.mode)):
+            return _NONE, _NONE
         index = access.lanes.index.repeat(cells) if cells > 1 else access.lanes.index
         return np.divmod(access.clocks.unordered(stamps.reshape(-1), index, access.mode), cells)
 
@@ -160,7 +161,7 @@ class Shadow:
         if not len(at):
             return
         racing, where = stamps[at, cell], addresses[at] + cell * self._writes.width
-        harmless = unchanged().reshape(*stamps.shape, -1).all(axis=2)[at, cell]
+        harmless = unchanged().reshape(*stamps.shape, -1)[at, cell].min(axis=1)
         if not every(harmless):
             i = first(~harmless)
             raise self._race(access, at[i], where[i], "write", "write", racing[i])

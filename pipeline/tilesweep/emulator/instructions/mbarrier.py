@@ -1,0 +1,284 @@
+"""mbarrier objects, and the addressing of other blocks' shared memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilesweep.emulator.arrays import Array, first, partition, some
+from tilesweep.emulator.faults import Violation
+from tilesweep.emulator.instructions.async_copy import CopyQueue
+from tilesweep.emulator.instructions.ordering import SCOPES, take_space
+from tilesweep.emulator.machine.batch import Batch
+from tilesweep.emulator.machine.decoder import Decoder, Handler
+from tilesweep.emulator.machine.group import Group
+from tilesweep.emulator.machine.lanes import Lanes
+from tilesweep.emulator.machine.steps import Gate, Run, Source
+from tilesweep.emulator.memory import spaces
+from tilesweep.emulator.memory.layout import RANK_SHIFT, SHARED_WINDOW
+from tilesweep.emulator.ptx.syntax import Operand
+from tilesweep.emulator.races.clocks import Knowledge
+from tilesweep.emulator.races.history import STRONG
+
+_MAX_COUNT = 2**20 - 1
+_COST = 40
+
+
+@dataclass
+class Mbarrier:
+    column: int  # the engine that its asynchronous writes are recorded as
+    expected: int
+    pending: int
+    bytes_pending: int = 0
+    phase: int = 0
+    arrived: Knowledge = Knowledge()  # noqa: RUF009 - immutable
+    completed: Knowledge = Knowledge()  # noqa: RUF009
+
+    def transfer(self, size: int, time: int) -> None:
+        """Asynchronous writes made by `time` have landed; they are known once the phase completes."""
+        clock = np.zeros(self.column + 1, np.int32)
+        clock[self.column] = time
+        self.arrived |= Knowledge(clock)
+        self.expect(-size)
+
+    def expect(self, size: int) -> None:
+        self.bytes_pending += size
+        if self.pending == 0 and self.bytes_pending == 0:
+            self.phase, self.pending, self.completed = self.phase + 1, self.expected, self.arrived
+
+    def arrive(self, count: int, lane: int) -> None:
+        """More arrivals than the phase needs spill into the next, as they would one thread at a time."""
+        while count:
+            if self.pending == 0:
+                raise Violation(
+                    "race", lane, "arrives at an mbarrier whose phase already has all its arrivals"
+                )
+            taken = min(count, self.pending)
+            self.pending, count = self.pending - taken, count - taken
+            self.expect(0)
+
+
+class Mbarriers:
+    """By offset in the batch's shared memory."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self.objects: dict[int, Mbarrier] = {}
+
+    def initialize(self, lanes: Lanes, addresses: Array, counts: Array) -> None:
+        batch = self._batch
+        if some(bad := (counts < 1) | (counts > _MAX_COUNT)):
+            raise Violation(
+                "out_of_bounds", lanes.index[first(bad)], "an mbarrier's count must be 1 to 2^20 - 1"
+            )
+        offsets = batch.shared.resolve(lanes, addresses, 8)
+        batch.shared.store(spaces.begin(batch, lanes, 8), offsets, counts.astype(np.uint64))
+        cluster_bytes = batch.shared.window * batch.roster.geometry.cluster_size
+        for offset, count in zip(offsets.tolist(), counts.tolist(), strict=True):
+            self.objects[offset] = Mbarrier(
+                batch.clocks.engine(("mbarrier", offset % cluster_bytes)), count, count
+            )
+
+    def each(self, lanes: Lanes, addresses: Array, check: bool = True) -> Iterator[tuple[Mbarrier, Array]]:
+        """Each barrier that the lanes address, with their positions."""
+        batch = self._batch
+        offsets = batch.shared.resolve(lanes, addresses, 8)
+        parts = partition(offsets)
+        for offset, at in parts:
+            if offset not in self.objects:
+                detail = f"uses {batch.shared.describe(offset)} as an mbarrier before mbarrier.init"
+                raise Violation("uninitialized", lanes.index[at[0]], detail)
+        if check:  # that the initialisation is ordered before this use
+            batch.shared.shadow.read(spaces.begin(batch, lanes, 8, STRONG), offsets, log=False)
+        return ((self.objects[offset], at) for offset, at in parts)
+
+    def engines(self, lanes: Lanes, addresses: Array) -> Array:
+        columns = np.empty(lanes.size, np.int64)
+        for barrier, at in self.each(lanes, addresses):
+            columns[at] = barrier.column
+        return self._batch.clocks.engine_agents(lanes, columns)
+
+    def transfer(self, lanes: Lanes, addresses: Array, sizes: Array) -> None:
+        self._batch.launch.progress += 1
+        for barrier, at in self.each(lanes, addresses, check=False):
+            barrier.transfer(int(sizes[at].sum()), self._batch.launch.history.now)
+
+
+def shared_address(decoder: Decoder, operand: Operand, space: str) -> Source:
+    address = decoder.address(operand)
+    return address if space == "shared" else lambda group: address(group) - SHARED_WINDOW
+
+
+def _barrier(decoder: Decoder, operand: Operand) -> Source:
+    # Relaxed forms order accesses here too: they are meant to be paired with a fence.
+    decoder.allow("release", "acquire", "relaxed", *SCOPES)
+    decoder.need("b64")
+    decoder.classify("barrier", _COST)
+    return shared_address(decoder, operand, take_space(decoder))
+
+
+def _init(decoder: Decoder) -> Run:
+    place, count = decoder.operands(2)
+    address, counts = _barrier(decoder, place), decoder.source(count, "u32")
+
+    def run(group: Group) -> None:
+        group.batch.unit(Mbarriers).initialize(group.lanes, address(group), group.lanes.spread(counts(group)))
+
+    return run
+
+
+def _invalidate(decoder: Decoder) -> Run:
+    address = _barrier(decoder, decoder.operands(1)[0])
+
+    def run(group: Group) -> None:
+        for offset in group.batch.shared.resolve(group.lanes, address(group), 8).tolist():
+            group.batch.unit(Mbarriers).objects.pop(offset, None)
+
+    return run
+
+
+def _transaction(decoder: Decoder) -> Run:
+    sign = 1 if "expect_tx" in decoder.instruction.opcode else -1
+    place, size = decoder.operands(2)
+    address, sizes = _barrier(decoder, place), decoder.source(size, "u32")
+
+    def run(group: Group) -> None:
+        group.batch.launch.progress += 1
+        amounts = group.lanes.spread(sizes(group))
+        for barrier, at in group.batch.unit(Mbarriers).each(group.lanes, address(group)):
+            barrier.expect(sign * int(amounts[at].sum()))
+
+    return run
+
+
+def _arrive(decoder: Decoder) -> Run:
+    drops, expects = "arrive_drop" in decoder.instruction.opcode, decoder.take("expect_tx")
+    decoder.allow("noComplete")
+    target, place, *rest = decoder.operands(3 if expects else 2, 3)
+    address, sink = _barrier(decoder, place), decoder.sink(target, "b64")
+    amount = decoder.source(rest[0], "u32") if rest else None
+
+    def run(group: Group) -> None:
+        batch, lanes = group.batch, group.lanes
+        batch.launch.progress += 1
+        amounts = lanes.spread(amount(group)) if amount else np.ones(lanes.size, np.uint32)
+        states = np.empty(lanes.size, np.uint64)
+        for barrier, at in batch.unit(Mbarriers).each(lanes, address(group)):
+            total = int(amounts[at].sum())
+            count = len(at) if expects else total
+            states[at] = barrier.pending << 32 | barrier.phase & 1
+            barrier.arrived |= batch.clocks.knowledge(lanes.index[at])
+            barrier.bytes_pending += total if expects else 0
+            barrier.expected -= count if drops else 0
+            barrier.arrive(count, lanes.index[at[0]])
+        sink(group, states)
+
+    return run
+
+
+def _pending_count(decoder: Decoder) -> Run:
+    target, origin = decoder.operands(2)
+    state, sink = decoder.source(origin, decoder.need("b64")), decoder.sink(target, "u32")
+    return lambda group: sink(group, (state(group) >> 32).astype(np.uint32))
+
+
+def _arrive_after_copies(decoder: Decoder) -> Run:
+    counted = decoder.take("noinc")
+    address = _barrier(decoder, decoder.operands(1)[0])
+
+    def run(group: Group) -> None:
+        batch, lanes, addresses = group.batch, group.lanes, address(group)
+        barriers = batch.unit(Mbarriers)
+        batch.unit(CopyQueue).wait(lanes, -1, barriers.engines(lanes, addresses))
+        barriers.transfer(lanes, addresses, np.zeros(lanes.size, np.int64))
+        for barrier, at in barriers.each(lanes, addresses, check=False) if counted else ():
+            barrier.arrive(len(at), lanes.index[at[0]])
+
+    return run
+
+
+def _wait(decoder: Decoder) -> Run:
+    """A state's lowest bit is the parity of its phase, so one test serves both forms."""
+    decoder.allow("parity")
+    target, place, phase = decoder.operands(3, 4)[:3]
+    address, parity, sink = (
+        _barrier(decoder, place),
+        decoder.source(phase, "u32"),
+        decoder.sink(target, "pred"),
+    )
+
+    def ready(group: Group) -> Array:
+        phases = np.empty(group.lanes.size, np.uint32)
+        for barrier, at in group.batch.unit(Mbarriers).each(group.lanes, address(group), check=False):
+            phases[at] = barrier.phase
+        return (phases ^ parity(group)) & 1 != 0
+
+    def waits_for(group: Group) -> str:
+        lane, addresses = group.lanes.where(np.array([0])), address(group)[:1]
+        ((barrier, _),) = group.batch.unit(Mbarriers).each(lane, addresses, check=False)
+        where = group.batch.shared.describe(int(addresses[0]) % (1 << RANK_SHIFT))
+        missing = f"{barrier.pending} of {barrier.expected} arrivals and {barrier.bytes_pending} bytes"
+        return f"phase {barrier.phase} of the mbarrier in {where}, which lacks {missing}"
+
+    def run(group: Group) -> None:
+        lanes, parities = group.lanes, group.lanes.spread(parity(group))
+        complete = np.empty(lanes.size, np.bool_)
+        for barrier, at in group.batch.unit(Mbarriers).each(lanes, address(group)):
+            complete[at] = done = parities[at] & 1 != barrier.phase & 1
+            if barrier.phase and some(done):
+                group.batch.clocks.learn(lanes.index[at[done]], barrier.completed)
+        sink(group, complete)
+
+    # Both forms wait until nothing else can run, and only then report that the phase is not complete.
+    decoder.step.gate = Gate(ready, waits_for, expires=True)
+    return run
+
+
+def _map_address(decoder: Decoder) -> Run:
+    window = 0 if decoder.take("shared::cluster") else SHARED_WINDOW
+    type_, (target, origin, block) = decoder.need("u32", "u64"), decoder.operands(3)
+    address, rank, sink = (
+        decoder.source(origin, type_),
+        decoder.source(block, "u32"),
+        decoder.sink(target, type_),
+    )
+    decoder.classify("move")
+
+    def run(group: Group) -> None:
+        addresses = address(group)
+        mapped = (rank(group).astype(addresses.dtype) + 1) << RANK_SHIFT | addresses & (1 << RANK_SHIFT) - 1
+        sink(group, mapped + window)
+
+    return run
+
+
+def _block_rank(decoder: Decoder) -> Run:
+    decoder.allow("shared::cluster")
+    target, origin = decoder.operands(2)
+    decoder.need("u32", "u64")
+    address, sink = decoder.source(origin, "u32"), decoder.sink(target, "u32")
+
+    def run(group: Group) -> None:
+        named, own = (
+            address(group) >> RANK_SHIFT,
+            group.lanes.block % group.lanes.roster.geometry.cluster_size,
+        )
+        sink(group, np.where(named, named - 1, own).astype(np.uint32))
+
+    return run
+
+
+HANDLERS: dict[str, Handler] = {
+    "mbarrier.init": _init,
+    "mbarrier.inval": _invalidate,
+    "mbarrier.expect_tx": _transaction,
+    "mbarrier.complete_tx": _transaction,
+    "mbarrier.arrive": _arrive,
+    "mbarrier.arrive_drop": _arrive,
+    "mbarrier.pending_count": _pending_count,
+    "mbarrier.test_wait": _wait,
+    "mbarrier.try_wait": _wait,
+    "cp.async.mbarrier.arrive": _arrive_after_copies,
+    "mapa": _map_address,
+    "getctarank": _block_rank,
+}

@@ -1,0 +1,55 @@
+"""Decides whether a read of unwritten shared or local memory is a fault.
+
+Correct kernels make such reads and discard the values: CUTLASS loads one fragment past its last
+stage, and ragged tiles multiply rows that are never stored. So a launch that makes one is undone and
+run again with other garbage, and the read is a fault if the outcome changes.
+"""
+
+from collections.abc import Callable
+
+from tilesweep.emulator.faults import KernelFault
+from tilesweep.emulator.machine.batch import Launch
+
+# The byte that fills unwritten memory. In every float format: zero, NaN, huge, and hugely negative.
+FILLS = (0x00, 0xFF, 0x7B, 0xFB)
+
+
+def _blame(launch: Launch, call: int, consequence: str) -> KernelFault:
+    reads = launch.blind_reads.values()
+    first, *others = [read for read in reads if read.call == call] or reads
+    message = f"{first.message}, and {consequence}"
+    if lines := sorted({f"{read.file}:{read.line}" for read in others} - {f"{first.file}:{first.line}"}):
+        message += f"; unwritten memory is also read at {', '.join(lines[:4])}"
+    return KernelFault(first.kind, message, first.file, first.line, first.call)
+
+
+def run_checked(prepare: Callable[[int], Launch], execute: Callable[[Launch], None]) -> Launch:
+    """Run a launch that `prepare` makes for a given fill. Returns the run whose results stand."""
+
+    def attempt(fill: int) -> tuple[Launch, KernelFault | None]:
+        launch = prepare(fill)
+        try:
+            execute(launch)
+        except KernelFault as fault:
+            return launch, fault
+        return launch, None
+
+    launch, fault = attempt(FILLS[0])
+    try:
+        if launch.blind_reads and (fault is None or fault.kind not in ("race", "unsupported")):
+            changes = launch.memory.journal.changes()
+            for fill in FILLS[1:]:
+                launch.memory.journal.undo()
+                launch, other = attempt(fill)
+                if str(other) != str(fault) and (cause := other or fault):
+                    raise _blame(launch, cause.call, f"its value can cause this: {cause.message}")
+                if fault:
+                    break
+                if (address := launch.memory.journal.first_difference(changes)) is not None:
+                    where = launch.memory.describe(address)
+                    raise _blame(launch, launch.memory.call_at(address), f"{where} depends on its value")
+        if fault:
+            raise fault
+    finally:
+        launch.memory.close()
+    return launch
