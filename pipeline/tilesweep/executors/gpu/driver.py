@@ -32,7 +32,7 @@ _SIGNATURES = {
         *(c_int, c_int, c_int, c_int),  # interleave, swizzle, L2 promotion, fill
     ),
 }
-# These keep cuda.h's names, less their prefixes; a test compares the numbers with that header.
+# These keep cuda.h's names, less their prefixes; the tests read the numbers from that header.
 ATTRIBUTES = {
     "CLOCK_RATE": 13,
     "MULTIPROCESSOR_COUNT": 16,

@@ -1,0 +1,147 @@
+"""Say what is installed and what is missing, with the fix for each.
+
+usage: tilesweep doctor
+
+The exit status is 1 if kernels cannot be built and checked here, or if a GPU is found and fails.
+Having no GPU is not a failure.
+"""
+
+import argparse
+import platform
+import shutil
+import tempfile
+from collections.abc import Callable
+from importlib import metadata
+from pathlib import Path
+from typing import NamedTuple
+
+from tilesweep.compiler import cache, nvcc, nvrtc, sass
+from tilesweep.errors import TilesweepError
+from tilesweep.executors.opening import open_executor, worker_for
+from tilesweep.executors.probe import probe
+
+_REINSTALL = "reinstall tilesweep with its dependencies"
+_PACKAGES = ("hydra-core", "numpy", "ml-dtypes", "gguf", "safetensors", "huggingface-hub", "rich")
+_GPU_TIMEOUT = 120.0
+
+
+class Finding(NamedTuple):
+    state: str  # ok; absent, if tilesweep works without it; or FAILED
+    detail: str
+    fix: str = ""
+
+
+def main(arguments: list[str]) -> int:
+    argparse.ArgumentParser("tilesweep doctor", description=(__doc__ or "").split("\n")[0]).parse_args(
+        arguments
+    )
+    checks: dict[str, Callable[[], Finding]] = {
+        "Python": lambda: Finding("ok", f"{platform.python_version()} on {platform.machine()}"),
+        "packages": _packages,
+        "MLflow": _mlflow,
+        "NVRTC": lambda: Finding("ok", nvrtc.version()),
+        "CUDA headers": _headers,
+        "build cache": _cache,
+        "emulator": lambda: Finding("ok", _tiny_kernel("emulator")),
+        "GPU": _gpu,
+        "cuBLAS": _cublas,
+        "nvdisasm": lambda: _optional(
+            sass.find_nvdisasm(), "to read SASS", "install tilesweep's `sass` extra"
+        ),
+        "nvcc": lambda: _optional(nvcc.find_nvcc(), "for `compiler: nvcc`", "pip install nvidia-cuda-nvcc"),
+        "C compiler": lambda: _optional(shutil.which("cc"), "for target=host", "install gcc or clang"),
+    }
+    failed = False
+    for name, check in checks.items():
+        try:
+            finding = check()
+        except Exception as error:  # a broken installation can fail in any way, and the rest is still wanted
+            cause = str(error) if isinstance(error, TilesweepError) else f"{type(error).__name__}: {error}"
+            finding = Finding("FAILED", cause, _REINSTALL)
+        print(f"{finding.state:7} {name:13} {finding.detail}", flush=True)
+        if finding.fix:
+            print(f"{'':21} Fix: {finding.fix}")
+        failed |= finding.state == "FAILED"
+    return int(failed)
+
+
+def _optional(found: str | None, purpose: str, fix: str) -> Finding:
+    return Finding("ok", found) if found else Finding("absent", f"needed only {purpose}", fix)
+
+
+def _version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _packages() -> Finding:
+    versions = {package: _version(package) for package in _PACKAGES}
+    if missing := [package for package, version in versions.items() if version is None]:
+        return Finding("FAILED", f"missing: {', '.join(missing)}", f"pip install {' '.join(missing)}")
+    return Finding("ok", ", ".join(f"{package} {version}" for package, version in versions.items()))
+
+
+def _mlflow() -> Finding:
+    if version := _version("mlflow"):
+        return Finding("ok", version)
+    if version := _version("mlflow-skinny"):
+        return Finding("ok", f"mlflow-skinny {version}, which records runs but has no UI")
+    return Finding("FAILED", "not installed", "pip install mlflow")
+
+
+def _headers() -> Finding:
+    folders = nvrtc.toolkit_include_dirs()
+    for header, package in (("cuda_fp16.h", "nvidia-cuda-runtime"), ("cuda/std/cstdint", "nvidia-cuda-cccl")):
+        if not any((Path(folder) / header).exists() for folder in folders):
+            return Finding("FAILED", f"{header} is not found", f"pip install '{package}==13.0.*'")
+    return Finding("ok", folders[0])
+
+
+def _cache() -> Finding:
+    root = cache.cache_root()
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=root).close()
+    except OSError as error:
+        detail = f"{root}: {error.strerror}, so every kernel is compiled anew"
+        return Finding("absent", detail, "set TILESWEEP_CACHE_DIR to a writable folder")
+    return Finding("ok", str(root))
+
+
+def _gpu() -> Finding:
+    found = probe()
+    if found.target is None:
+        return Finding("absent", f"{found.reason}; times are predicted, not measured", found.fix)
+    about = (
+        f"{found.device} ({found.target.arch}, target={found.target.name}, driver for CUDA {found.driver})"
+    )
+    try:
+        return Finding("ok", f"{about}: {worker_for('gpu').call(_tiny_kernel, 'gpu', timeout=_GPU_TIMEOUT)}")
+    except Exception as error:
+        return Finding("FAILED", f"{about}: {error}", "check nvidia-smi; executor=emulator avoids the GPU")
+
+
+def _cublas() -> Finding:
+    from tilesweep.executors.gpu.cublas import library_path
+
+    return _optional(library_path(), "as the baseline on a GPU", "install tilesweep's `cublas` extra")
+
+
+def _tiny_kernel(executor: str) -> str:
+    from tilesweep.executors.gpu import GpuExecutor
+    from tilesweep.registry.selection import select
+    from tilesweep.spec.problem import Problem
+    from tilesweep.spec.settings import Settings
+    from tilesweep.spec.target import DEFAULT_DEVICE, DEVICES
+    from tilesweep.stages.build import build
+    from tilesweep.validation.cases import Case
+    from tilesweep.validation.run import check_cases
+
+    opened = open_executor(executor)
+    target = opened.device.gpu.target if isinstance(opened, GpuExecutor) else DEVICES[DEFAULT_DEVICE]
+    _, plan = select(Problem.of(24, 24, 8, dtype="f32"), target, Settings())
+    if failure := check_cases(executor, [Case(plan)], build(plan)).failure:
+        raise TilesweepError(f"a {plan.problem.shape} product came out wrong: {failure}")
+    return f"a {plan.problem.shape} product compiled, ran and was right"

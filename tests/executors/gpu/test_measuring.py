@@ -1,0 +1,163 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from support.fake_gpu.jobs import OUT, product_job, toy_job
+from support.fake_gpu.plug import fake_gpu
+from tilesweep.executors.base import ExecutionFault, Method
+from tilesweep.executors.gpu import GpuExecutor, work
+from tilesweep.executors.gpu.cublas import stores
+from tilesweep.executors.gpu.peers import NoPeer
+from tilesweep.spec.buffers import BufferSpec, Role
+from tilesweep.spec.problem import Problem
+from tilesweep.validation.arrays import numpy_dtype
+from tilesweep.validation.compare import compare
+
+QUICK = Method(seconds=0)
+ALONE = replace(QUICK, baseline=False)
+GEMV = Problem.of(1, 4096, 4096, weights="q8_0")  # 17.8 MB of weights
+SMALL = Problem.of(24, 24, 8, dtype="f32")
+
+
+def weights_job():
+    buffers = BufferSpec("b", "uint8", (GEMV.n, GEMV.weight_row_bytes)), OUT
+    return toy_job("", "char* b, float* out", buffers=buffers, problem=GEMV)
+
+
+def full_size_gpu(monkeypatch):
+    monkeypatch.setattr(work, "SAMPLE_US", 50)
+    return fake_gpu(l2_bytes=50 << 20, launch_us=0, execute=False)
+
+
+def test_a_kernel_is_timed_beside_cublas_and_its_output_comes_back():
+    job, inputs = product_job("simt", SMALL)
+    with fake_gpu(throttle_reasons=0x1 | 0x4) as machine:
+        found = GpuExecutor().measure(job, QUICK)
+        assert len(machine.allocations) <= 1, "only cuBLAS's workspace may stay"
+    assert not compare(job, inputs, None).failure
+    assert found.metrics["measured.time_us"] == pytest.approx(machine.options.launch_us, rel=1e-3)
+    assert found.metrics["measured.speedup"] == pytest.approx(1, rel=1e-3)
+    assert found.metrics["measured.clock_mhz"] == 1755
+    assert found.conditions == {
+        "device": "NVIDIA H100 80GB HBM3",
+        "cache": "cold",
+        "baseline": "cuBLAS",
+        "throttling": "power cap",
+    }
+    assert not found.warnings
+
+
+def test_without_cublas_and_nvml_it_still_times_and_says_what_is_missing():
+    with fake_gpu(cublas=False, nvml=False, execute=False):
+        found = GpuExecutor().measure(product_job("simt", SMALL)[0], QUICK)
+    assert not {"measured.speedup", "measured.baseline_time_us", "measured.clock_mhz"} & found.metrics.keys()
+    assert (found.conditions["baseline"], found.conditions["throttling"]) == ("none", "unknown")
+    assert "`cublas` extra" in found.warnings[0]
+
+
+def test_weights_that_fit_in_the_cache_are_timed_cold_by_default(monkeypatch):
+    with full_size_gpu(monkeypatch) as machine:
+        cold = GpuExecutor().measure(weights_job(), QUICK)
+        hot = GpuExecutor().measure(weights_job(), replace(ALONE, cold=False))
+    assert cold.metrics["measured.gb_per_s"] == pytest.approx(machine.gb_per_s, rel=0.01)
+    assert cold.conditions["baseline"] == "plain read of the weights"
+    assert cold.metrics["measured.speedup"] == pytest.approx(1, rel=0.01)
+    assert hot.metrics["measured.gb_per_s"] > 3 * machine.gb_per_s and hot.conditions["cache"] == "hot"
+    assert not cold.warnings and not hot.warnings
+
+
+def test_a_broken_rotation_is_flagged_as_a_harness_fault(monkeypatch):
+    monkeypatch.setattr(work, "rotation_count", lambda *_: 1)
+    with full_size_gpu(monkeypatch):
+        (warning,) = GpuExecutor().measure(weights_job(), ALONE).warnings
+    assert warning.startswith("harness fault")
+
+
+def test_buffers_too_small_to_rotate_out_are_evicted(monkeypatch):
+    monkeypatch.setattr(work, "MOST_RUNS", 4)
+    with fake_gpu(launch_us=0, execute=False) as machine:
+        found = GpuExecutor().measure(toy_job(""), ALONE)
+    assert found.metrics["measured.time_us"] == pytest.approx(OUT.nbytes / machine.gb_per_s / 1e3)
+
+
+@pytest.mark.parametrize("zeroed", [True, False])
+def test_state_carried_between_runs_shows_in_the_output(zeroed):
+    buffers = OUT, BufferSpec("count", "float32", (1,), Role.WORKSPACE, zeroed)
+    job = toy_job("out[0] = ++*count;", "float* out, float* count", buffers=buffers)
+    with fake_gpu(l2_bytes=OUT.nbytes):
+        GpuExecutor().measure(job, ALONE)
+    assert (job.arrays["out"][0] == 1) == zeroed
+
+
+def test_every_rotated_copy_holds_the_inputs():
+    buffers = BufferSpec("a", "float32", (1,)), OUT
+    job = toy_job("out[0] = 5 * a[0];", "float* a, float* out", buffers=buffers)
+    with fake_gpu(l2_bytes=36, launch_us=1000) as machine:
+        GpuExecutor().measure(job, ALONE)
+    assert job.arrays["out"][0] == 5
+    assert machine.calls["launch"] == 3 * 3, "three copies, each warmed, calibrated and captured"
+
+
+def test_a_stray_write_on_a_later_run_is_caught_and_blamed_on_its_job():
+    buffers = OUT, BufferSpec("count", "int32", (1,), Role.WORKSPACE)
+    stray = toy_job("out[min(++*count, 5)] = 0;", "float* out, int* count", buffers=buffers)
+    with fake_gpu(l2_bytes=OUT.nbytes), pytest.raises(ExecutionFault) as caught:
+        GpuExecutor().measure_together([toy_job(""), stray], ALONE)
+    assert (caught.value.kind, caught.value.job) == ("out_of_bounds", 1)
+
+
+def test_jobs_timed_together_share_one_baseline():
+    jobs = [product_job("simt", SMALL)[0] for _ in range(2)]
+    jobs[1].plan = replace(jobs[1].plan, launches=jobs[1].plan.launches * 2)
+    with fake_gpu(execute=False) as machine:
+        once, twice = GpuExecutor().measure_together(jobs, QUICK)
+    assert once.metrics["measured.speedup"] == pytest.approx(2 * twice.metrics["measured.speedup"], rel=1e-3)
+    assert machine.calls["begin_capture"] == 3
+
+
+@pytest.mark.parametrize("layout", ["nk", "kn"])
+@pytest.mark.parametrize("batch", [1, 3])
+@pytest.mark.parametrize(
+    ("types", "compute", "name"),
+    [
+        ({"dtype": "f32"}, 68, "cuBLAS"),
+        ({"dtype": "tf32"}, 77, "cuBLAS"),
+        ({"dtype": "f16", "out_dtype": "f32"}, 68, "cuBLAS"),
+        ({"dtype": "bf16", "epilogue": ["relu"]}, 68, "cuBLAS, without the epilogue"),
+        ({"dtype": "f16", "out_dtype": "bf16"}, 68, "cuBLAS with f16 output"),
+        ({"dtype": "i8", "out_dtype": "i8"}, 72, "cuBLAS with i32 output"),
+    ],
+)
+def test_cublas_computes_the_same_product_and_is_named_for_what_it_does(types, compute, name, batch, layout):
+    problem, rng = Problem.of(3, 8, 12, batch, b_layout=layout, **types), np.random.default_rng(0)
+    a, b = rng.integers(-3, 4, (batch, 3, 12)), rng.integers(-3, 4, (batch, 12, 8))
+    stored = {"a": a, "b": b if layout == "kn" else b.transpose(0, 2, 1)}
+    arrays = {
+        key: np.array(each, numpy_dtype(problem.dtype.storage), order="C") for key, each in stored.items()
+    }
+    arrays["out"] = np.zeros((batch, 3, 8), numpy_dtype(stores(problem).storage))
+    with fake_gpu(l2_bytes=256) as machine:
+        executor = GpuExecutor()
+        peer = executor.peers.product(problem, arrays)
+        executor.time([peer], QUICK)
+    np.testing.assert_array_equal(arrays["out"].astype(np.float64), a @ b)
+    assert peer.name == name and machine.calls[f"gemm {compute}"]
+
+
+def test_a_problem_that_cublas_refuses_has_no_baseline():
+    with fake_gpu(), pytest.raises(NoPeer, match="refuses"):
+        GpuExecutor().peers.product(Problem.of(3, 8, 5, dtype="i8"), {})
+
+
+@pytest.mark.parametrize("size", [18, 16 * 1024 + 34])
+def test_the_plain_read_stays_inside_its_buffer_and_reaches_its_last_byte(size):
+    with fake_gpu():
+        executor = GpuExecutor()
+        read = executor.peers.plain_read(size)
+        data, sink = np.zeros_like(read.arrays["data"]), np.zeros(1, np.uint32)
+        data.view(np.uint32)[-1, -1] = 0x9E3779B9  # what the kernel watches for
+        with work.place(executor.device, read.buffers, {"data": data, "sink": sink}, guard=0) as placement:
+            read.bind(placement.addresses())()
+            placement.collect()
+    assert size <= data.nbytes < size + 16 and sink[0] > 0

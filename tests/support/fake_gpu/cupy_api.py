@@ -1,0 +1,200 @@
+"""The part of CuPy 14 that the GPU executor uses, with its signatures and its refusals."""
+
+import ctypes
+import itertools
+import re
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+
+from support.fake_gpu.machine import Operation
+
+SHARED_PER_BLOCK = 227 * 1024
+_TO_DEVICE, _TO_HOST, _WITHIN_DEVICE = 1, 2, 3
+_STATIC_SHARED, _MOST_DYNAMIC_SHARED = 1, 8
+
+
+class _StatusError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(f"CUDA error {status}")
+        self.status = status
+
+
+class CUDARuntimeError(_StatusError):
+    pass
+
+
+class CUDADriverError(_StatusError):
+    pass
+
+
+def _require_ints(*values):
+    assert all(type(value) is int for value in values), f"Cython takes Python ints here, not {values}"
+
+
+def _static_shared_bytes(ptx, symbol):
+    body = ptx.split(f".entry {symbol}(")[1].split(".entry ")[0]
+    declared = re.findall(r"^\s*\.shared \.align \d+ \.[a-z](\d+) (\w+)(?:\[(\d+)\])?;", ptx, re.MULTILINE)
+    return sum(int(bits) // 8 * int(count or 1) for bits, name, count in declared if name in body)
+
+
+def make_cupy(machine):
+    functions, handles = {}, itertools.count(0x100)
+
+    def enter(name, error=CUDARuntimeError):
+        machine.calls[name] += 1
+        if machine.sticky_error:
+            raise error(machine.sticky_error)
+
+    def outside_capture(name):
+        assert not machine.captures, f"{name} is not allowed during a capture"
+        enter(name)
+
+    def wait():
+        machine.sticky_error = machine.pending_error
+        outside_capture("synchronize")
+
+    def getDevice():
+        return 0
+
+    def malloc(size):
+        _require_ints(size)
+        outside_capture("malloc")
+        if size + sum(map(len, machine.allocations.values())) > machine.options.free_bytes:
+            raise CUDARuntimeError(2)
+        return machine.allocate(size)
+
+    def free(ptr):
+        outside_capture("free")
+        machine.free(ptr)
+
+    def memsetAsync(ptr, value, size, stream):
+        _require_ints(ptr, value, size, stream)
+        enter("memsetAsync")
+        machine.extents.setdefault(ptr, size)
+        machine.submit(stream, Operation(lambda: machine.view(ptr, size).fill(value), [ptr]))
+
+    def memcpyAsync(dst, src, size, kind, stream):
+        _require_ints(dst, src, size, kind, stream)
+        outside_capture("memcpyAsync")
+
+        def side(address, on_host):
+            if on_host:
+                return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+            return machine.view(address, size)
+
+        side(dst, kind == _TO_HOST)[:] = side(src, kind == _TO_DEVICE)
+        if kind != _TO_HOST:
+            machine.extents[dst] = size
+
+    def funcGetAttribute(attribute, f):
+        _require_ints(attribute, f)
+        return functions[f].attributes[attribute]
+
+    def funcSetAttribute(f, attribute, value):
+        _require_ints(f, attribute, value)
+        enter("funcSetAttribute", CUDADriverError)
+        attributes = functions[f].attributes
+        if attribute != _MOST_DYNAMIC_SHARED or value + attributes[_STATIC_SHARED] > SHARED_PER_BLOCK:
+            raise CUDADriverError(1)
+        attributes[attribute] = value
+
+    class Function:
+        def __init__(self, ptx, symbol):
+            self._ptx, self._symbol, self.ptr = ptx, symbol, next(handles)
+            static = _static_shared_bytes(ptx, symbol)
+            self.attributes = {_STATIC_SHARED: static, _MOST_DYNAMIC_SHARED: 48 * 1024 - static}
+            functions[self.ptr] = self
+
+        def __call__(self, grid, block, args, shared_mem=0, stream=None, enable_cooperative_groups=False):
+            assert type(grid) is tuple and type(block) is tuple
+            assert all(isinstance(each, np.ndarray) and each.size == 1 for each in args)
+            enter("launch", CUDADriverError)
+            if shared_mem > self.attributes[_MOST_DYNAMIC_SHARED]:
+                raise CUDADriverError(1)
+            values = [each.tobytes() for each in args]
+            machine.submit(
+                stream.ptr, machine.launch(self._ptx, self._symbol, grid, block, shared_mem, values)
+            )
+
+    class Module:
+        def load(self, cubin):
+            assert type(cubin) is bytes and cubin.startswith(b"\x7fELF")
+            outside_capture("load")
+            self._ptx = machine.ptx_of[cubin]
+
+        def get_function(self, name):
+            return Function(self._ptx, name)
+
+    class Graph:
+        def __init__(self, operations):
+            self._operations, self._settled = operations, None
+
+        def launch(self, stream=None):
+            assert isinstance(stream, Stream)
+            outside_capture("graph")
+            # Memory that a replay once left unchanged will be left unchanged again.
+            before = machine.options.execute and machine.digest(self._operations)
+            machine.perform(self._operations, compute=before != self._settled)
+            if before and machine.digest(self._operations) == before:
+                self._settled = before
+
+    class Stream:
+        def __init__(self, null=False, non_blocking=False, ptds=False, priority=None):
+            self.ptr = next(handles)
+
+        @classmethod
+        def from_external(cls, obj):
+            stream = cls()
+            version, stream.ptr = obj.__cuda_stream__()
+            assert version == 0 and type(stream.ptr) is int
+            return stream
+
+        def synchronize(self):
+            wait()
+
+        def begin_capture(self, mode=None):
+            assert self.ptr > 1, "the default stream cannot be captured"
+            outside_capture("begin_capture")
+            machine.captures[self.ptr] = []
+
+        def end_capture(self):
+            return Graph(machine.captures.pop(self.ptr))
+
+    class Event:
+        def __init__(self, block=False, disable_timing=False, interprocess=False):
+            self.reached = False
+
+        def record(self, stream=None):
+            assert isinstance(stream, Stream)
+            outside_capture("record")
+            self.at_us = machine.now_us
+
+        def synchronize(self):
+            wait()
+            self.reached = True
+
+    def get_elapsed_time(start_event, end_event):
+        if not end_event.reached:
+            raise CUDARuntimeError(600)
+        return (end_event.at_us - start_event.at_us) / 1000
+
+    def named(*members, **constants):
+        return SimpleNamespace(**{member.__name__: member for member in members}, **constants)
+
+    cupy = ModuleType("cupy")
+    cupy.cuda = named(
+        *(Module, Stream, Event, get_elapsed_time),
+        runtime=named(
+            *(CUDARuntimeError, getDevice, malloc, free, memsetAsync, memcpyAsync),
+            memcpyHostToDevice=_TO_DEVICE,
+            memcpyDeviceToHost=_TO_HOST,
+            memcpyDeviceToDevice=_WITHIN_DEVICE,
+        ),
+        driver=named(
+            *(CUDADriverError, funcGetAttribute, funcSetAttribute),
+            CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES=_STATIC_SHARED,
+            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=_MOST_DYNAMIC_SHARED,
+        ),
+    )
+    return cupy

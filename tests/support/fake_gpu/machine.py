@@ -1,0 +1,143 @@
+"""A pretend GPU: its memory is NumPy arrays, its kernels run on the emulator, and its clock is a model."""
+
+import functools
+import hashlib
+from collections import Counter, OrderedDict
+from dataclasses import dataclass
+
+import numpy as np
+
+from tilesweep import emulator
+
+_ALLOCATION_BITS = 40
+_FIRST = 0x70
+_STATUS_OF_FAULT = {"out_of_bounds": 700, "misaligned": 716}
+_LAUNCH_FAILED = 719
+_CACHE_SPEEDUP = 4
+
+
+@dataclass(frozen=True)
+class Options:
+    """An H100, but with a tiny cache and slow launches, so that a timing takes few emulated runs."""
+
+    name: str = "NVIDIA H100 80GB HBM3"
+    capability: tuple[int, int] = (9, 0)
+    sms: int = 132
+    l2_bytes: int = 4096
+    launch_us: float = 600.0
+    execute: bool = True  # False: launches take their time but compute nothing, so sizes may be real
+    free_bytes: int = 1 << 30
+    driver: int | None = 13000  # None: not installed
+    init_status: int = 0
+    cupy: bool = True
+    cublas: bool = True
+    nvml: bool = True
+    throttle_reasons: int = 0
+
+
+class Machine:
+    gb_per_s = 3352.3
+
+    def __init__(self, options):
+        self.options = options
+        self.allocations = {}
+        self.extents = {}  # the size of each buffer, learnt from the copy that filled it
+        self.ptx_of = {}  # by cubin
+        self.tensor_maps = {}  # by their 128 bytes
+        self.calls = Counter()
+        self.now_us = 0.0
+        self.pending_error = 0  # shows at the next synchronise
+        self.sticky_error = 0  # from then on
+        self.streams = set()  # that have been given work
+        self.captures = {}  # by stream: the operations so far
+        self._cached = OrderedDict()
+        self._next = _FIRST
+
+    def allocate(self, size):
+        self._next += 1
+        self.allocations[self._next] = np.full(size, 0x5A, np.uint8)
+        return self._next << _ALLOCATION_BITS
+
+    def free(self, address):
+        assert address % (1 << _ALLOCATION_BITS) == 0, "not the start of an allocation"
+        del self.allocations[address >> _ALLOCATION_BITS]
+
+    def owns(self, address):
+        return _FIRST < address >> _ALLOCATION_BITS <= self._next
+
+    def view(self, address, size=None):
+        """To the end of the allocation unless `size` is given: hardware lets a kernel pass its buffer."""
+        rest = self.allocations[address >> _ALLOCATION_BITS][address % (1 << _ALLOCATION_BITS) :]
+        assert size is None or size <= len(rest), "past the end of the allocation"
+        return rest[:size]
+
+    def submit(self, stream, operation):
+        self.streams.add(stream)
+        if stream in self.captures:
+            self.captures[stream].append(operation)
+        else:
+            self.perform([operation])
+
+    def perform(self, operations, compute=True):
+        for operation in operations:
+            self.now_us += operation.overhead_us + sum(map(self._touch, operation.addresses))
+            if compute and not self.pending_error:
+                try:
+                    operation.compute()
+                except emulator.KernelFault as fault:
+                    self.pending_error = _STATUS_OF_FAULT.get(fault.kind, _LAUNCH_FAILED)
+
+    def digest(self, operations):
+        numbers = sorted({a >> _ALLOCATION_BITS for operation in operations for a in operation.addresses})
+        return [hashlib.sha1(self.allocations[number]).digest() for number in numbers]
+
+    def _touch(self, address):
+        """The time to stream one buffer, through a cache that drops the least recently used."""
+        size = self.extents.get(address, 0)
+        hit = self._cached.pop(address, None) is not None
+        self._cached[address] = size
+        while sum(self._cached.values()) > self.options.l2_bytes:
+            self._cached.popitem(last=False)
+        return size / self.gb_per_s / 1e3 / (_CACHE_SPEEDUP if hit else 1)
+
+    def kernel(self, compute, addresses):
+        return Operation(compute if self.options.execute else lambda: None, addresses, self.options.launch_us)
+
+    def launch(self, ptx, symbol, grid, block, shared_bytes, values):
+        """The operation for one launch. `values` holds each argument's bytes."""
+        declared = emulator.parameters(ptx, symbol)
+        assert [len(value) for value in values] == [each.size for each in declared]
+        addresses = []
+
+        def decode(value):
+            if value in self.tensor_maps:
+                address, dtype, shape, box, swizzle = self.tensor_maps[value]
+                addresses.append(address)
+                array = self.view(address, int(np.prod(shape)) * dtype.itemsize).view(dtype).reshape(shape)
+                return emulator.TensorMap(array, box, swizzle)
+            if len(value) == 8 and self.owns(address := int.from_bytes(value, "little")):
+                addresses.append(address)
+                return self.view(address)
+            if len(value) <= 8:
+                return np.frombuffer(value, f"V{len(value)}")[0]
+            parts = ((at, value[at : at + size]) for size in (8, 128) for at in range(0, len(value), 8))
+            known = (
+                p for p in parts if p[1] in self.tensor_maps or self.owns(int.from_bytes(p[1], "little"))
+            )
+            fields = {at: decode(part) for at, part in known}
+            return emulator.Struct(value, fields) if fields else np.frombuffer(value, f"V{len(value)}")[0]
+
+        arguments = [decode(value) for value in values]
+        return self.kernel(lambda: _kernel(ptx, symbol)(grid, block, arguments, shared_bytes), addresses)
+
+
+@dataclass
+class Operation:
+    compute: object
+    addresses: list
+    overhead_us: float = 0.0
+
+
+@functools.cache
+def _kernel(ptx, symbol):
+    return emulator.RawKernel.from_ptx(ptx, symbol)

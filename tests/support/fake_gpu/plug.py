@@ -1,0 +1,81 @@
+"""Puts the pretend GPU in the place of CuPy and NVIDIA's libraries.
+
+    with fake_gpu() as machine:             # here, and in every Python process started meanwhile
+        tilesweep.run(["executor=gpu"])
+
+Each process has a machine of its own. The keywords are those of `machine.Options`.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from cuda import pathfinder
+
+from support.fake_gpu import libraries
+from support.fake_gpu.cupy_api import make_cupy
+from support.fake_gpu.machine import Machine, Options
+from tilesweep.executors import opening
+from tilesweep.executors.gpu import device, driver
+from tilesweep.executors.probe import probe
+
+_VARIABLE = "TILESWEEP_FAKE_GPU"
+_HERE = Path(__file__).parent
+
+
+@contextlib.contextmanager
+def fake_gpu(**options):
+    with pytest.MonkeyPatch.context() as patch:
+        paths = [str(_HERE / "site"), str(_HERE.parents[1])]
+        patch.setattr(sys, "path", [*paths, *sys.path])  # workers inherit it
+        patch.setenv("PYTHONPATH", os.pathsep.join(paths), prepend=os.pathsep)
+        patch.setenv(_VARIABLE, json.dumps(options))
+        _forget()
+        try:
+            yield install(patch)
+        finally:
+            _forget()
+
+
+def install(patch=None):
+    patch = patch or pytest.MonkeyPatch()
+    machine = Machine(options := Options(**json.loads(os.environ[_VARIABLE])))
+    stand_ins = {
+        "libcuda.so.1": options.driver and libraries.Driver(machine),
+        "libnvidia-ml.so.1": options.nvml and libraries.Nvml(machine),
+        "fake-cublas": libraries.Cublas(machine),
+    }
+    find, launcher = pathfinder.load_nvidia_dynamic_lib, device.Device.launcher
+
+    class CDLL(ctypes.CDLL):
+        def __new__(cls, name, *arguments, **keywords):
+            if name in stand_ins and not stand_ins[name]:
+                raise OSError(f"{name}: cannot open shared object file")
+            return stand_ins.get(name) or super().__new__(cls)
+
+    def find_cublas(name):
+        if name == "cublas" and not options.cublas:
+            raise pathfinder.DynamicLibNotFoundError(name)
+        return SimpleNamespace(abs_path="fake-cublas") if name == "cublas" else find(name)
+
+    def note_ptx(self, ptx, cubin, *rest):
+        """The driver is given only the cubin, and the emulator needs the PTX of the same compile."""
+        machine.ptx_of[cubin] = ptx
+        return launcher(self, ptx, cubin, *rest)
+
+    patch.setitem(sys.modules, "cupy", make_cupy(machine) if options.cupy else None)
+    patch.setattr(ctypes, "CDLL", CDLL)
+    patch.setattr(pathfinder, "load_nvidia_dynamic_lib", find_cublas)
+    patch.setattr(device.Device, "launcher", note_ptx)
+    return machine
+
+
+def _forget():
+    opening.worker_for("gpu").stop()
+    for cached in (probe, opening.open_executor, driver._driver, device._describe, device._function):
+        cached.cache_clear()
