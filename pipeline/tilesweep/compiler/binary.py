@@ -1,8 +1,12 @@
 """What a compiler hands back."""
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+
+from tilesweep.compiler import cache
+from tilesweep.errors import BuildError
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class CudaBinary:
             rf"Function properties for {symbol}\s(.*?Used \d+ registers[^\n]*)", self.log, re.DOTALL
         )
         if section is None:
-            raise ValueError(f"the compiler's log has no resource report for {entry}")
+            raise BuildError(f"ptxas compiled no __global__ function {entry}", self.log)
 
         def number(label: str) -> int:
             found = re.search(rf"(\d+) {label}", section[1])
@@ -44,3 +48,26 @@ class CudaBinary:
             local_bytes=number("bytes stack frame"),
             static_shared_bytes=number("bytes smem"),
         )
+
+
+def cached_binary(
+    key: str, compiler: str, make: Callable[[], tuple[str, bytes, str, dict[str, str]]]
+) -> CudaBinary:
+    """From the cache, or else from `make`, which gives the PTX, the cubin, the log and the symbols."""
+    if parts := cache.load(key):
+        ptx, log, lowered = parts["ptx"].decode(), parts["log"].decode(), json.loads(parts["lowered"])
+        return CudaBinary(ptx, parts["cubin"], log, lowered, compiler, cached=True)
+    ptx, cubin, log, lowered = make()
+    cache.store(
+        key,
+        {"ptx": ptx.encode(), "cubin": cubin, "log": log.encode(), "lowered": json.dumps(lowered).encode()},
+    )
+    return CudaBinary(ptx, cubin, log, lowered, compiler)
+
+
+def first_error(log: str) -> str:
+    if missing := re.search(r'Input name expression was: " ?(.*)"', log):
+        earlier = first_error(log[: log.index("__nv_name_map")])
+        return earlier or f"the source has no kernel {missing[1]}"
+    found = re.search(r"^.*\b(error|fatal)\b.*$", log, re.MULTILINE)
+    return found[0].strip() if found else ""

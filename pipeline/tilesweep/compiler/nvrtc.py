@@ -1,15 +1,14 @@
 """CUDA source to PTX and cubin through NVRTC, with no GPU or driver."""
 
 import functools
-import json
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tilesweep.compiler import cache
-from tilesweep.compiler.binary import CudaBinary
+from tilesweep.compiler.binary import CudaBinary, cached_binary, first_error
 from tilesweep.compiler.includes import header_digests
+from tilesweep.compiler.standard_headers import standard_headers
 from tilesweep.errors import BuildError
 
 # --no-cache: beside a driver, NVRTC may otherwise skip ptxas, and with it the resource report.
@@ -28,22 +27,13 @@ def compile_cuda(
     flags = [f"--gpu-architecture={arch}", *_ALWAYS, *options]
     if not any(option.startswith(("-std", "--std")) for option in options):
         flags.append("-std=c++17")
-    flags += [f"-I{folder}" for folder in (*include_dirs, *toolkit_include_dirs())]
+    folders = [*include_dirs, *toolkit_include_dirs()]
+    if "#include" in source:
+        folders.insert(len(include_dirs), standard_headers())
+    flags += [f"-I{folder}" for folder in folders]
     headers = header_digests(source, [str(folder) for folder in include_dirs], options)
     key = cache.digest(source, list(entries), flags, filename, headers, _library_identity())
-    parts = cache.load(key)
-    cached = parts is not None
-    if parts is None:
-        parts = _compile(source, entries, flags, filename)
-        cache.store(key, parts)
-    return CudaBinary(
-        ptx=parts["ptx"].decode(),
-        cubin=parts["cubin"],
-        log=parts["log"].decode(),
-        lowered=json.loads(parts["lowered"]),
-        compiler=version(),
-        cached=cached,
-    )
+    return cached_binary(key, version(), lambda: _compile(source, entries, flags, filename))
 
 
 @functools.cache
@@ -89,7 +79,9 @@ def _checked(returned: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple(values)
 
 
-def _compile(source: str, entries: Sequence[str], flags: Sequence[str], filename: str) -> dict[str, bytes]:
+def _compile(
+    source: str, entries: Sequence[str], flags: Sequence[str], filename: str
+) -> tuple[str, bytes, str, dict[str, str]]:
     nvrtc = _nvrtc()
     (program,) = _checked(nvrtc.nvrtcCreateProgram(source.encode(), filename.encode(), 0, [], []))
 
@@ -110,16 +102,7 @@ def _compile(source: str, entries: Sequence[str], flags: Sequence[str], filename
             entry: _checked(nvrtc.nvrtcGetLoweredName(program, entry.encode()))[0].decode()
             for entry in entries
         }
-        return {
-            "ptx": fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0"),
-            "cubin": fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
-            "log": text.encode(),
-            "lowered": json.dumps(lowered).encode(),
-        }
+        ptx = fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0").decode()
+        return ptx, fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), text, lowered
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-
-
-def first_error(log: str) -> str:
-    found = re.search(r"^.*\b(error|fatal)\b.*$", log, re.MULTILINE)
-    return found[0].strip() if found else ""

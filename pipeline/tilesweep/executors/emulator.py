@@ -36,6 +36,12 @@ class EmulatorExecutor:
                     raise ExecutionFault(fault.kind, str(fault), list(calls)[fault.call or 0]) from None
                 for index, each in zip(calls, counted, strict=True):
                     counters[index].append(each)
+        for index, job in enumerate(jobs):
+            for spec in job.plan.buffers:
+                if spec.role is Role.INPUT and buffers[index][spec.name].written_bytes:
+                    raise ExecutionFault(
+                        "out_of_bounds", f"the kernel writes to its input {spec.name}", index
+                    )
         return [tuple(each) for each in counters]
 
 
@@ -66,4 +72,6 @@ def _argument(argument: Argument, buffers: Mapping[str, Buffer]) -> Any:
         return np.dtype(argument.dtype).type(argument.value)
     if isinstance(argument, Pointer):
         return None if argument.buffer is None else buffers[argument.buffer]
-    return TensorMap(buffers[argument.buffer], argument.box, argument.swizzle)
+    buffer = buffers[argument.buffer]
+    view = buffer.array.reshape(argument.shape_over(buffer.array.shape))
+    return TensorMap(buffer, argument.box, argument.swizzle, shape=view.shape, strides=view.strides)

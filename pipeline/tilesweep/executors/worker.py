@@ -5,6 +5,7 @@ import the caller's main module, so scripts need no `__main__` guard.
 """
 
 import atexit
+import importlib
 import os
 import signal
 import subprocess
@@ -33,15 +34,15 @@ class Worker:
         self._connection: Connection | None = None
         self._lock = threading.RLock()
 
-    def start(self) -> Connection:
-        """Start the process unless it is running, without waiting for its imports."""
+    def start(self, preload: str = "os") -> Connection:
+        """Start the process unless it is running, without waiting for it to import `preload`."""
         with self._lock:
             if self._process is None or self._connection is None or self._process.poll() is not None:
                 self.stop()
                 self._connection, theirs = Pipe()
                 search_path = os.pathsep.join(path or os.curdir for path in sys.path)
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__, str(theirs.fileno())],
+                    [sys.executable, "-P", "-m", __name__, str(theirs.fileno()), preload],
                     stdin=subprocess.PIPE,
                     pass_fds=[theirs.fileno()],
                     env={**os.environ, "PYTHONPATH": search_path, **self._environment},
@@ -106,9 +107,10 @@ def _exit_with_parent() -> None:
     os._exit(1)
 
 
-def _serve(connection: Connection) -> None:
+def _serve(connection: Connection, preload: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    importlib.import_module(preload)
     while True:
         try:
             function, args = connection.recv()
@@ -122,4 +124,4 @@ def _serve(connection: Connection) -> None:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    _serve(Connection(int(sys.argv[1])), sys.argv[2])

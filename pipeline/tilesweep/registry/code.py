@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tilesweep.spec.packing import Packing
 from tilesweep.spec.plan import Plan
@@ -39,7 +40,11 @@ class KernelCode(ABC):
 
     @abstractmethod
     def space(self, problem: Problem, target: Target) -> Space:
-        """Values worth trying for each setting that the kernel offers. Tests and searches are made from it."""
+        """Values worth trying for each setting that the kernel offers; tests and searches are made of it."""
+
+    def parameters(self) -> dict[str, Any]:
+        """What tells this code from other code of the same name, as JSON. It is part of the fingerprint."""
+        return {}
 
     def preference(self, problem: Problem, target: Target) -> int:
         """Added to the boost: how well the kernel suits this problem. One step in quality is 1000."""

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Self
@@ -75,6 +75,10 @@ class DynKernel:
 
     def with_packing(self, a: Packing, b: Packing) -> Self:
         return replace(self, packings=(*self.packings, (a, b)))
+
+    def with_packings(self, pairs: Iterable[tuple[Packing, Packing]]) -> Self:
+        """Those of the pairs that the kernel does not have yet."""
+        return replace(self, packings=tuple(dict.fromkeys((*self.packings, *pairs))))
 
     def with_packing_a(self, a: Packing) -> Self:
         return self.with_packing(a, self.regular_pack_b())

@@ -38,11 +38,18 @@ class Scalar:
 
 @dataclass(frozen=True)
 class TensorMapOf:
-    """A CUtensorMap over a whole buffer, with the box in the buffer's axis order and the swizzle in bytes."""
+    """A CUtensorMap over a whole buffer, with the box in the buffer's axis order and the swizzle in bytes.
+
+    If the box has fewer axes than the buffer, the buffer's leading axes count as one.
+    """
 
     buffer: str
     box: tuple[int, ...]
     swizzle: int = 0
+
+    def shape_over(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        merged = len(shape) - len(self.box) + 1
+        return (math.prod(shape[:merged]), *shape[merged:])
 
 
 Argument = Pointer | Scalar | TensorMapOf

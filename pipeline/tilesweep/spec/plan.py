@@ -22,6 +22,7 @@ class Program:
     options: tuple[str, ...] = ()
     include_dirs: tuple[str, ...] = ()
     compiler: str = "nvrtc"
+    filename: str = "kernel.cu"  # as faults and counters name it
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,14 @@ class Precision:
 
 
 @dataclass(frozen=True)
+class Hooks:
+    """A user's Python functions, each as `file.py:name` or `module:name`."""
+
+    prepare: str | None = None
+    reference: str | None = None
+
+
+@dataclass(frozen=True)
 class Plan:
     kernel: str
     problem: Problem
@@ -68,6 +77,16 @@ class Plan:
     precision: Precision
     granule: Shape  # the binary is right for sizes that are multiples of these
     stages: int  # K steps that are in flight or in use at once
+    inferred_stage: Shape | None = None  # stands in for the tiling of a kernel that declares none
+    hooks: Hooks = Hooks()
+
+    @property
+    def stage(self) -> Shape:
+        """The elements that a block takes in one K step."""
+        if self.inferred_stage is not None:
+            return self.inferred_stage
+        tiling = self.choices.scheme
+        return Shape(tiling.elements_in_stage_m(), tiling.elements_in_stage_n(), tiling.elements_in_stage_k())
 
     @property
     def main_launch(self) -> Launch:

@@ -56,6 +56,7 @@ class Choices:
     cluster_n: int | None = _key("schedule.cluster_n", int)
     tma_store: bool | None = _key("schedule.tma_store", bool)
     threads: int | None = _key("schedule.threads", int)  # of a host kernel
+    lone_sizes: tuple[tuple[str, int], ...] = ()  # tiling keys, for a kernel that takes them one by one
 
     @property
     def scheme(self) -> TilingScheme:
@@ -69,7 +70,7 @@ class Choices:
         values: dict[str, Any] = {
             key: levels.get(level, {}).get(d) for key, (level, d) in TILING_KEYS.items()
         }
-        values |= {key: getattr(self, name) for name, key in KEY_OF.items()}
+        values |= dict(self.lone_sizes) | {key: getattr(self, name) for name, key in KEY_OF.items()}
         return {key: str(value) if isinstance(value, Choice) else value for key, value in values.items()}
 
 

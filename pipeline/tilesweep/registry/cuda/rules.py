@@ -1,4 +1,4 @@
-"""Choices and limits that are the same for every CUDA kernel. Each refusal gives the numbers and a way out."""
+"""Choices and limits that all CUDA kernels share. Each refusal gives the numbers and a way out."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -32,7 +32,7 @@ COMMON_SPACE: Space = {
 
 
 def choices_from(settings: Settings, problem: Problem, tiling: TilingScheme, **defaults: Any) -> Choices:
-    """The user's value, else the kernel's default, for each field that the kernel names and the common ones."""
+    """The user's value, else the kernel's default, for the fields named here and the common ones."""
     defaults = {"target_blocks": 1, "k_slices": 1, "larger_m": None, "larger_n": None, **defaults}
     order = settings.pick("order", BlockOrder.BANDED)
     band_width = settings.pick("band_width", 8) if order is BlockOrder.BANDED else None
@@ -87,8 +87,9 @@ def check_block(
     stage = "x".join(str(getattr(tiling, f"elements_in_stage_{d}")()) for d in "mnk")
     if threads > MAX_THREADS:
         raise Rejected(
-            f"a stage of {tiling.stage_size.m}x{tiling.stage_size.n} partitions needs {threads} threads, and a "
-            f"block has at most {MAX_THREADS}; use at most {MAX_THREADS * tiling.workers // threads} partitions"
+            f"a stage of {tiling.stage_size.m}x{tiling.stage_size.n} partitions needs {threads} threads, "
+            f"and a block has at most {MAX_THREADS}; "
+            f"use at most {MAX_THREADS * tiling.workers // threads} partitions"
         )
     most_sums = min(MAX_REGISTERS, REGISTERS_PER_SM // threads) - _OTHER_REGISTERS
     if sums_per_thread > most_sums:
@@ -106,6 +107,7 @@ def check_block(
     scarcest = min(limits, key=limits.__getitem__)
     if (choices.target_blocks or 1) > limits[scarcest]:
         raise Rejected(
-            f"target_blocks={choices.target_blocks} is impossible with {threads} threads and {shared_bytes} bytes "
-            f"of shared memory a block: on {target.name}, the limit on {scarcest} allows {limits[scarcest]}"
+            f"target_blocks={choices.target_blocks} is impossible with {threads} threads and {shared_bytes} "
+            f"bytes of shared memory a block: on {target.name}, the limit on {scarcest} "
+            f"allows {limits[scarcest]}"
         )

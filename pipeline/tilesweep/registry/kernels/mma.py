@@ -108,8 +108,8 @@ def _check_tiling(problem: Problem, tiling: TilingScheme) -> None:
     legal = [TileSize(_INSTRUCTION_M, n, depth) for n in (_INSTRUCTION_N, 2 * _INSTRUCTION_N)]
     if tiling.tile_size not in legal:
         raise Rejected(
-            f"mma has no {tiling.tile_size} tile for {problem.dtype}; tile_size is {legal[0]} (one instruction) "
-            f"or {legal[1]} (two)"
+            f"mma has no {tiling.tile_size} tile for {problem.dtype}; tile_size is {legal[0]} "
+            f"(one instruction) or {legal[1]} (two)"
         )
     if problem.b_layout is Layout.KN and tiling.elements_in_stage_n() * problem.dtype.itemsize % 16:
         columns = tiling.elements_in_stage_n()

@@ -1,0 +1,43 @@
+PYTHON ?= $(firstword $(foreach name,python3 python3.13 python3.12 python3.11,$(shell \
+	$(name) -c 'import sys; (3, 11) <= sys.version_info[:2] <= (3, 13) and print("$(name)")' 2>/dev/null)))
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
+
+.PHONY: setup demo test test-slow test-oracles lint format
+
+setup: .venv/.ready
+
+.venv/.ready: pyproject.toml constraints.txt
+	@test -n "$(PYTHON)" || { echo "tilesweep needs Python 3.11 to 3.13; name one with PYTHON=..."; exit 2; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv/.oracles: .venv/.ready
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,oracles]'
+	touch $@
+
+demo: setup
+	$(BIN)/tilesweep +experiment=demo
+
+test: setup
+	$(PYTEST) -m 'not slow and not oracle'
+
+test-slow: setup
+	$(PYTEST) -m 'slow and not oracle'
+
+test-oracles: .venv/.oracles
+	$(PYTEST) -m oracle
+
+C_SOURCES = $(shell find kernels examples -name '*.cu' -o -name '*.cuh' -o -name '*.c' -o -name '*.h')
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
+	$(BIN)/mypy --strict
+
+format: setup
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(C_SOURCES)

@@ -1,0 +1,19 @@
+defaults:
+  - tilesweep_schema
+  - _self_
+  - problem: square
+  - kernel: auto
+  - tiling: auto
+  - decisions: auto
+  - schedule: auto
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+
+hydra:
+  job:
+    chdir: false
+  run:
+    dir: ${output_dir}/${now:%Y-%m-%d}/${now:%H-%M-%S.%f}
+  sweep:
+    dir: ${output_dir}/${now:%Y-%m-%d}/${now:%H-%M-%S.%f}
+    subdir: ${hydra.job.num}

@@ -1,0 +1,2 @@
+predicate_branch: true
+prefetch_memory: {distance: 2}

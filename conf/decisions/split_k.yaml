@@ -1,0 +1,1 @@
+enable_split_k: {k_slices: 4}

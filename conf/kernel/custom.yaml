@@ -1,0 +1,20 @@
+# Your own CUDA kernel. Start a file DIR/kernel/NAME.yaml with `defaults: [custom]`; see docs/custom-kernels.md.
+name: custom
+source: null # absolute, or relative to your file
+entry: null # extern "C", or a template instantiation
+defines: {}
+grid: null
+block: null
+shared_bytes: 0
+args: [a, b, out, m, n, k]
+launches: null # several in a row, each with its own entry, grid, block, shared_bytes and args
+requires: [] # shapes and defines that the kernel accepts
+include_dirs: []
+options: []
+compiler: nvrtc # or nvcc
+precision:
+  accumulator: null # f16 if the kernel sums in half precision
+  weights: null # f16 or bf16 if it rounds dequantised weights
+  activations: null # int8 if it quantises them
+prepare: null # file.py:function, which adds or replaces input buffers
+reference: null # file.py:function, which gives the expected output

@@ -1,0 +1,2 @@
+# The kernel chooses whatever is not set.
+{}

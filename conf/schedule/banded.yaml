@@ -1,0 +1,2 @@
+order: banded
+band_width: 8

@@ -1,0 +1,1 @@
+order: column_major

@@ -1,0 +1,1 @@
+order: row_major

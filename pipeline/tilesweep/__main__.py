@@ -1,0 +1,5 @@
+import sys
+
+from tilesweep.cli.main import main
+
+sys.exit(main())

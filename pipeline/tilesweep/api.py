@@ -1,0 +1,47 @@
+"""The pipeline from Python. It works inside another Hydra application, and leaves that one's state alone."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tilesweep.config.compose import Composer
+from tilesweep.config.requests import Job, read_job
+from tilesweep.errors import InputError
+from tilesweep.stages.pipeline import prepare
+from tilesweep.tracking.result import Result
+
+
+def run(overrides: Sequence[str] = ()) -> Result:
+    """Run one config, given as on the command line, and record it.
+
+    Whatever the kernel does is in the result's `status`. Bad input raises InputError.
+    """
+    composer = Composer.from_arguments(_listed(overrides))
+    config = composer.compose()
+    job = read_job(config, config.hydra)
+    if len(job.requests) > 1:
+        raise InputError(f"problem.tensor matches {len(job.requests)} shapes; name one, or use run_all()")
+    return _run_job(job, Path(config.hydra.run.dir).expanduser().resolve())[0]
+
+
+def run_all(overrides: Sequence[str] = ()) -> list[Result]:
+    """Run every config of a sweep, an experiment or a tensor pattern, one after another in this process."""
+    composer = Composer.from_arguments(_listed(overrides))
+    configs = [composer.compose(each) for each in composer.expand()]
+    jobs = [read_job(config, config.hydra) for config in configs]
+    sweep = Path(configs[0].hydra.sweep.dir).expanduser().resolve()
+    results: list[Result] = []
+    with jobs[0].archive.sweep(sweep, composer.overrides, results):
+        for number, job in enumerate(jobs):
+            results += _run_job(job, sweep / str(number), sweep)
+    return results
+
+
+def _run_job(job: Job, folder: Path, sweep: Path | None = None) -> list[Result]:
+    runs = [(prepare(request), place) for request, place in job.placed(folder)]
+    return [job.archive.finished(each) or job.archive.execute(each, place, sweep) for each, place in runs]
+
+
+def _listed(overrides: Sequence[str]) -> list[str]:
+    if isinstance(overrides, str):
+        raise InputError('overrides are a list, such as ["kernel=mma", "problem.m=512"], not one string')
+    return [str(override) for override in overrides]

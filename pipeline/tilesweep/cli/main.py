@@ -1,0 +1,92 @@
+"""The `tilesweep` command. It imports nothing heavy until it knows what to run."""
+
+import ast
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from tilesweep import __version__
+from tilesweep.errors import TilesweepError
+
+_COMMANDS = Path(__file__).parent / "commands"
+_HELP = """\
+Build a matmul kernel, prove it right, time it, and say what to change next.
+
+usage: tilesweep [-m] [key=value ...]       one run, or with -m a sweep over comma-separated values
+       tilesweep COMMAND [--help] ...
+
+commands:
+{commands}
+
+common keys (`tilesweep --cfg job` prints them all):
+  problem=PRESET  problem.m= .n= .k= .batch=  problem.dtype=f32|tf32|f16|bf16|i8
+  problem.weights=dense|q8_0|q4_0|q4_k  problem.epilogue=[bias,gelu]
+  problem.file=MODEL  problem.tensor=NAME_OR_PATTERN
+  kernel=auto|NAME  tiling.partition_size.m=  load_width=char4|int4  decisions.enable_split_k.k_slices=
+  target=auto|h100|a100|...  executor=auto|gpu|emulator  output_dir=outputs  resume=true
+  +experiment={experiments}
+
+flags, in any position:
+  --dry-run         count the legal and rejected configs, and run nothing
+  --config-dir DIR  add your own presets and kernels
+  --version         print the version; Hydra's other flags work too (--hydra-help)
+
+exit status: 0 all is well; 1 a kernel or the gate failed; 2 bad input, or nothing could run
+
+example:
+  tilesweep -m kernel=gemv problem.m=1 problem.weights=q8_0 load_width=char4,int4"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    commands = {path.stem: path for path in sorted(_COMMANDS.glob("[a-z]*.py"))}
+    position = _command_position(words, list(commands))
+    try:
+        if position is not None:
+            module = f"tilesweep.cli.commands.{words.pop(position)}"
+        elif {"-h", "--help", "help"} & set(words):
+            print(_help(commands))
+            return 0
+        elif "--version" in words:
+            print(f"tilesweep {__version__}")
+            return 0
+        else:
+            module = "tilesweep.cli.run"
+        status: int = importlib.import_module(module).main(words)
+        return status
+    except TilesweepError as error:
+        return _fail(str(error), 2)
+    except BrokenPipeError:  # as in `tilesweep kernels | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except OSError as error:
+        return _fail(f"{error.strerror}: {error.filename}" if error.filename else str(error), 2)
+    except KeyboardInterrupt:
+        return _fail("interrupted; finished results are kept, and resume=true goes on from them", 130)
+
+
+def _command_position(words: Sequence[str], commands: Sequence[str]) -> int | None:
+    """The command may follow flags, as in `--config-dir conf check`."""
+    for position, word in enumerate(words):
+        is_value = position > 0 and words[position - 1] in ("--config-dir", "-cd", "--config-name", "-cn")
+        if word in commands and not is_value:
+            return position
+    return None
+
+
+def _help(commands: dict[str, Path]) -> str:
+    def summary(path: Path) -> str:
+        return (ast.get_docstring(ast.parse(path.read_text(encoding="utf-8"))) or "\n").splitlines()[0]
+
+    folder = Path(str(importlib.import_module("tilesweep.conf").__file__)).parent / "experiment"
+    return _HELP.format(
+        commands="\n".join(f"  {name:<9}{summary(path)}" for name, path in commands.items()),
+        experiments="|".join(sorted(path.stem for path in folder.glob("*.yaml"))),
+    )
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"tilesweep: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,75 @@
+"""`tilesweep [-m] [overrides]`: one run, or a sweep."""
+
+import argparse
+import sys
+from collections import Counter
+
+from tilesweep.cli.launch import Outcome, launch, terminal
+from tilesweep.config.compose import Composer, hydra_parser
+from tilesweep.config.messages import short_errors
+from tilesweep.config.requests import read_job
+from tilesweep.errors import InputError
+from tilesweep.stages.pipeline import prepare
+
+_REASONS_SHOWN = 10
+
+
+def main(arguments: list[str]) -> int:
+    parser = hydra_parser()
+    parser.add_argument("--dry-run", action="store_true")
+    flags = parser.parse_intermixed_args(arguments)
+    composer = Composer.from_flags(flags)
+    if _answer_hydra_flags(composer, flags, parser):
+        return 0
+    if flags.dry_run:
+        return _dry_run(composer)
+    outcome = launch(composer, flags.multirun)
+    summarise(outcome)
+    return outcome.exit_status
+
+
+def summarise(outcome: Outcome) -> None:
+    if outcome.results:
+        terminal().summary(outcome.results)
+        print(f"\nResults are in {outcome.folder}")
+    errors = list(outcome.errors)
+    if len(outcome.results) == 1 and outcome.exit_status == 2 and outcome.results[0].reason:
+        errors.append(outcome.results[0].reason)
+    for error in dict.fromkeys(errors):
+        print(f"tilesweep: {error}", file=sys.stderr)
+
+
+def _answer_hydra_flags(
+    composer: Composer, flags: argparse.Namespace, parser: argparse.ArgumentParser
+) -> bool:
+    """True if a flag asked only for information."""
+    name, overrides = composer.config_name, composer.overrides
+    if flags.experimental_rerun:
+        raise InputError("--experimental-rerun is not supported; use resume=true, or the result's overrides")
+    if flags.resolve and not flags.cfg:
+        raise InputError("--resolve goes with --cfg")
+    with short_errors():
+        if flags.cfg:
+            composer.hydra().show_cfg(name, overrides, flags.cfg, flags.package, flags.resolve)
+        elif flags.info:
+            composer.hydra().show_info(flags.info, name, overrides)
+        elif flags.hydra_help:
+            composer.hydra().hydra_help(name, parser, flags)
+        elif flags.shell_completion:
+            composer.hydra().shell_completion(name, flags.overrides)
+        else:
+            return False
+    return True
+
+
+def _dry_run(composer: Composer) -> int:
+    """Plans every config. Nothing is built, so a limit that only a binary shows is not seen."""
+    reasons: Counter[str | None] = Counter()
+    for overrides in composer.expand():
+        config = composer.compose(overrides)
+        reasons.update(prepare(each).result.reason for each in read_job(config, config.hydra).requests)
+    legal = reasons.pop(None, 0)
+    print(f"{legal + reasons.total()} configs: {legal} legal, {reasons.total()} rejected")
+    for reason, count in reasons.most_common(_REASONS_SHOWN):
+        print(f"  {count:>4} × {reason}")
+    return 0 if legal else 2

@@ -1,0 +1,54 @@
+"""Stand-ins for the host headers that kernel sources usually include, and that NVRTC lacks."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+from tilesweep.compiler import cache
+from tilesweep.files import write_atomically
+
+_INTEGERS = [f"{u}int{bits}_t" for u in ("", "u") for bits in (8, 16, 32, 64, "ptr")]
+_AS_STD = "namespace std { using namespace ::cuda::std; }\n"
+
+
+def _from_libcudacxx(name: str, extra: str = "") -> str:
+    return f"#include <cuda/std/{name}>\n{_AS_STD}{extra}"
+
+
+_HEADERS = {
+    **dict.fromkeys(
+        ("cstdint", "stdint.h"),
+        _from_libcudacxx("cstdint", "".join(f"using ::cuda::std::{t};\n" for t in _INTEGERS)),
+    ),
+    **dict.fromkeys(("cstddef", "stddef.h"), _from_libcudacxx("cstddef")),
+    **dict.fromkeys(("cfloat", "float.h"), _from_libcudacxx("cfloat")),
+    **dict.fromkeys(("climits", "limits.h"), _from_libcudacxx("climits")),
+    **dict.fromkeys(
+        ("cmath", "math.h"),
+        '#ifndef INFINITY\n#define INFINITY __builtin_huge_valf()\n#define NAN __builtin_nanf("")\n#endif\n'
+        "#define M_PI 3.14159265358979323846\n#define M_SQRT1_2 0.70710678118654752440\n",
+    ),
+    **{name: _from_libcudacxx(name) for name in ("type_traits", "limits", "utility", "array", "tuple")},
+    # printf and assert are built in, and nothing else in these is of use on a device.
+    **dict.fromkeys(("cstdio", "stdio.h", "cstdlib", "stdlib.h", "cstring", "string.h", "iostream"), ""),
+    **dict.fromkeys(("cassert", "assert.h", "algorithm", "vector", "cublas_v2.h"), ""),
+    **dict.fromkeys(("cuda_runtime.h", "cuda_runtime_api.h", "device_launch_parameters.h"), ""),
+    "cuda.h": "#include <cstdint>\nstruct alignas(64) CUtensorMap { unsigned long long opaque[16]; };\n",
+}
+
+
+@functools.cache
+def standard_headers() -> str:
+    """A folder that holds them. It is named by their content, so that the build cache sees a change."""
+    name = cache.digest(_HEADERS)[:16]
+    try:
+        return _written_to(cache.cache_root() / "headers" / name)
+    except OSError:
+        return _written_to(Path(tempfile.mkdtemp(prefix="tilesweep-")) / name)
+
+
+def _written_to(folder: Path) -> str:
+    for name, text in _HEADERS.items():
+        if not (folder / name).exists():
+            write_atomically(folder / name, f"#pragma once\n{text}")
+    return str(folder)

@@ -1,0 +1,73 @@
+"""Hydra's and OmegaConf's errors, cut down to the cause."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from typing import Any
+
+import yaml
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf.errors import OmegaConfBaseException
+
+from tilesweep.config.schema import Config
+from tilesweep.errors import InputError
+from tilesweep.spec.names import suggestion
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+    return flat
+
+
+def unknown_key(key: str) -> InputError:
+    known = list(flatten(asdict(Config())))
+    if key.startswith("kernel."):
+        return InputError(f"unknown key {key}; this kernel's config does not have it")
+    # A short form such as `k_slices` or `m` means the key that ends with it.
+    ending = [each for each in known if f".{key}." in f".{each}."]
+    return InputError(
+        f"unknown key {key}" + (f"; did you mean {ending[0]}?" if ending else suggestion(key, known))
+    )
+
+
+@contextlib.contextmanager
+def short_errors() -> Iterator[None]:
+    try:
+        yield
+    except (HydraException, OmegaConfBaseException) as error:
+        raise _shortened(error) from None
+    except yaml.YAMLError as error:
+        raise InputError("a config file is not valid YAML: " + " ".join(str(error).split())) from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"a config file is not UTF-8 text ({error.reason}); save it as UTF-8") from None
+
+
+def _shortened(error: Exception) -> InputError:
+    text = str(error).strip()
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        options = ", ".join(error.options)
+        return InputError(f"{group}={name} is not one of {options}{suggestion(name.lower(), error.options)}")
+    if found := re.search(r"Ambiguous value for argument '(.*)'", text):
+        return InputError(f"{found[1]} has several values; add -m to sweep them")
+    if found := re.search(r"Could not override '([\w.]+)'", text):
+        return (
+            InputError(f"{found[1]} is added with a +: +{found[1]}=NAME")
+            if "No match in the defaults" in text
+            else unknown_key(found[1])
+        )
+
+    cause: BaseException | None = error
+    while cause is not None and not isinstance(cause, OmegaConfBaseException):
+        cause = cause.__cause__ or cause.__context__
+    if cause is None:
+        return InputError(" ".join(text.split("\n\n")[0].split()))
+    first_line = str(cause).splitlines()[0]
+    if cause.full_key and re.match(r"Key '.*' (is )?not in", first_line):
+        return unknown_key(str(cause.full_key))
+    override = re.search(r"Error merging override (.*)", text)
+    where = override[1] if override else cause.full_key or text.splitlines()[0]
+    return InputError(f"{where}: {first_line}")

@@ -1,0 +1,146 @@
+"""From one composed config to the requests that it stands for. Hydra ends here."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from omegaconf import DictConfig, OmegaConf
+
+from tilesweep.config.arguments import quote
+from tilesweep.config.messages import flatten, short_errors, unknown_key
+from tilesweep.config.problems import read_problems, read_shapes
+from tilesweep.config.schema import Config
+from tilesweep.errors import InputError
+from tilesweep.executors.base import Method
+from tilesweep.registry.catalog import kernel_named
+from tilesweep.registry.custom import custom_kernel
+from tilesweep.registry.dyn_kernel import DynKernel
+from tilesweep.spec.names import Choice, require_count
+from tilesweep.spec.settings import KEYS, Settings
+from tilesweep.stages.record import BOOKKEEPING, Archive
+from tilesweep.stages.request import Checks, Request
+
+_FREE_FORM = ("kernel.", "problem.epilogue.", "validate.shapes.")
+
+
+class _Executor(Choice):
+    AUTO = "auto"
+    GPU = "gpu"
+    EMULATOR = "emulator"
+
+
+class _Cache(Choice):
+    COLD = "cold"
+    HOT = "hot"
+
+
+@dataclass(frozen=True)
+class Job:
+    """A tensor pattern makes one request for each distinct shape."""
+
+    requests: tuple[Request, ...]
+    archive: Archive
+    notices: tuple[str, ...] = ()
+
+    def placed(self, folder: Path) -> list[tuple[Request, Path]]:
+        """Each request with its folder, given the job's."""
+        if len(self.requests) == 1:
+            return [(self.requests[0], folder)]
+        return [(request, folder / str(number)) for number, request in enumerate(self.requests)]
+
+
+def read_job(config: DictConfig, hydra: Any) -> Job:
+    """`hydra` is the config's `hydra` node. Relative paths start from where the user ran the command."""
+    values = plain_values(config)
+    flat, cwd = flatten(values), Path(hydra.runtime.cwd)
+    typed = [str(override) for override in hydra.overrides.task]
+    keys_typed = {override.partition("=")[0].lstrip("+") for override in typed}
+    problems, notices = read_problems(values["problem"], cwd, keys_typed)
+    kernel = _kernel(values["kernel"], hydra, keys_typed)
+    settings = Settings({key: flat[key] for key in KEYS if str(flat[key]).lower() != "auto"})
+    shared = {
+        "target": values["target"].strip().lower(),
+        "executor": str(_Executor.parse(values["executor"], "executor")),
+        "checks": _checks(values["validate"]),
+        "method": _method(values["benchmark"]),
+    }
+    overrides = [f"--config-dir={folder}" for folder in _config_dirs(hydra, "command-line")]
+    overrides += [override for override in typed if not BOOKKEEPING.match(override)]
+
+    requests = []
+    for problem, tensor in problems:
+        own = overrides
+        if tensor and len(problems) > 1:
+            own = [each for each in own if not each.startswith("problem.tensor=")]
+            own.append(f"problem.tensor={quote(tensor.name)}")
+        requests.append(Request(problem, kernel, settings, tensor=tensor, overrides=tuple(own), **shared))
+    return Job(tuple(requests), read_archive(config, cwd), notices)
+
+
+def read_archive(config: DictConfig, cwd: Path) -> Archive:
+    with short_errors():
+        tracking, uri = config.tracking, config.tracking.uri
+        # A relative store must not move with `hydra.job.chdir`.
+        if uri and (relative := re.fullmatch(r"sqlite:///([^/~].*)", uri)):
+            uri = f"sqlite:///{cwd / relative[1]}"
+        output_dir = (cwd / Path(config.output_dir).expanduser()).resolve()
+        return Archive(output_dir, uri, tracking.experiment, tracking.enabled, config.resume)
+
+
+def plain_values(config: DictConfig) -> dict[str, Any]:
+    """Resolved, and with no key that nothing reads. A `+key` may be added only to be interpolated."""
+    with short_errors():
+        own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
+        written = str(OmegaConf.to_container(own))
+        values: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
+    known, flat = flatten(asdict(Config())).keys(), flatten(values)
+    for key in flat.keys() - known:
+        if not key.startswith(_FREE_FORM) and f"${{{key}}}" not in written:
+            raise unknown_key(key)
+    for key in known - flat.keys():
+        if f"{key}." not in _FREE_FORM:
+            raise InputError(f"{key} cannot be removed; set it to null or leave it out")
+    return dict(values)
+
+
+def _kernel(config: Any, hydra: Any, keys_typed: set[str]) -> DynKernel | None:
+    config = config if isinstance(config, Mapping) else {"name": config}
+    name = str(config.get("name", "custom" if "source" in config else "auto")).lower()
+    if name == "custom":
+        cwd, chosen = Path(hydra.runtime.cwd), f"kernel/{hydra.runtime.choices.get('kernel')}.yaml"
+        files = [folder / chosen for folder in _config_dirs(hydra) if (folder / chosen).is_file()]
+        home = files[0].parent if files else cwd
+        return custom_kernel(config, lambda key: cwd if f"kernel.{key}" in keys_typed else home)
+    for key in config.keys() - {"name"}:
+        raise unknown_key(f"kernel.{key}")
+    return None if name == "auto" else kernel_named(name)
+
+
+def _config_dirs(hydra: Any, provider: str | None = None) -> Sequence[Path]:
+    sources = [source for source in hydra.runtime.config_sources if source.schema == "file"]
+    return [Path(hydra.runtime.cwd, s.path) for s in sources if provider in (None, s.provider)]
+
+
+def _checks(config: Mapping[str, Any]) -> Checks:
+    timeout = (
+        config["timeout"] if config["timeout"] is None else _positive("validate.timeout", config["timeout"])
+    )
+    seed = require_count("validate.seed", config["seed"], least=0)
+    return Checks(read_shapes(config["shapes"]), config["full"], seed, timeout)
+
+
+def _method(config: Mapping[str, Any]) -> Method:
+    return Method(
+        cold=_Cache.parse(config["cache"], "benchmark.cache") is _Cache.COLD,
+        noise=_positive("benchmark.noise", config["noise"]),
+        seconds=_positive("benchmark.seconds", config["seconds"]),
+        baseline=config["baseline"],
+    )
+
+
+def _positive(key: str, value: float) -> float:
+    if not 0 < value <= 1e6:
+        raise InputError(f"{key} must be above 0 and at most a million, not {value}")
+    return value

@@ -1,0 +1,66 @@
+"""Stage 2: compile a plan, and refuse a binary that its launches could not start."""
+
+import numpy as np
+
+from tilesweep.compiler import nvcc, nvrtc
+from tilesweep.compiler.binary import CudaBinary
+from tilesweep.emulator import parameters
+from tilesweep.errors import Rejected
+from tilesweep.spec.buffers import Argument, Pointer, Scalar
+from tilesweep.spec.plan import Launch, Plan, Program
+
+_COMPILERS = {"nvrtc": nvrtc.compile_cuda, "nvcc": nvcc.compile_cuda}
+
+
+def compile_program(program: Program) -> CudaBinary:
+    return _COMPILERS[program.compiler](
+        program.source, program.entries, program.arch, program.options, program.include_dirs, program.filename
+    )
+
+
+def build(plan: Plan) -> CudaBinary:
+    binary = compile_program(plan.program)
+    for launch in plan.launches:
+        _check_resources(plan, launch, binary)
+        _check_arguments(launch, binary)
+    return binary
+
+
+def _check_resources(plan: Plan, launch: Launch, binary: CudaBinary) -> None:
+    target, resources = plan.target, binary.resources(launch.entry)
+    shared = launch.shared_bytes + resources.static_shared_bytes
+    if shared > target.shared_per_block:
+        raise Rejected(
+            f"{launch.entry} needs {shared} bytes of shared memory ({launch.shared_bytes} dynamic and "
+            f"{resources.static_shared_bytes} static), and {target.name} gives a block at most "
+            f"{target.shared_per_block}"
+        )
+    if target.resident_blocks(launch.threads, resources.registers, shared) == 0:
+        raise Rejected(
+            f"{launch.threads} threads of {resources.registers} registers do not fit in an SM; "
+            f"give {launch.entry} __launch_bounds__({launch.threads}), or use a smaller block"
+        )
+
+
+def _check_arguments(launch: Launch, binary: CudaBinary) -> None:
+    """Nothing checks a launch's arguments on a GPU, where a mismatch reads as garbage."""
+    declared = parameters(binary.ptx, binary.lowered[launch.entry])
+    if len(declared) != len(launch.args):
+        raise Rejected(f"{launch.entry} takes {len(declared)} arguments, but args has {len(launch.args)}")
+    for place, (parameter, argument) in enumerate(zip(declared, launch.args, strict=True), start=1):
+        what, size, is_float = _describe(argument)
+        kind = parameter.type.lstrip(".")[0]
+        if size != parameter.size or (kind in "fus" and is_float != (kind == "f")):
+            raise Rejected(
+                f"argument {place} of {launch.entry} is {what}, but its parameter is "
+                f"{parameter.size} bytes of {parameter.type.lstrip('.')}"
+            )
+
+
+def _describe(argument: Argument) -> tuple[str, int, bool]:
+    if isinstance(argument, Scalar):
+        dtype = np.dtype(argument.dtype)
+        return f"the {argument.dtype} {argument.value}", dtype.itemsize, dtype.kind == "f"
+    if isinstance(argument, Pointer):
+        return f"a pointer ({argument.buffer or 'null'})", 8, False
+    return "a tensor map", 128, False

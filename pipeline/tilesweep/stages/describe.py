@@ -1,0 +1,89 @@
+"""What a result says of its config."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from tilesweep.compiler import cache
+from tilesweep.compiler.includes import header_digests
+from tilesweep.spec.plan import Plan
+from tilesweep.spec.settings import KEYS
+from tilesweep.stages.plan import Placement
+from tilesweep.stages.request import Request
+from tilesweep.tracking.provenance import provenance
+from tilesweep.tracking.result import Result, Status
+
+_SHORT_NAMES = {
+    "tiling.tile_size.": "tile.",
+    "tiling.partition_size.": "partition.",
+    "tiling.stage_size.": "stage.",
+    "tiling.global_partition_size.": "global.",
+    "decisions.unroll_loop.factor": "unroll",
+    "decisions.predicate_branch": "predicate",
+    "decisions.prefetch_memory.distance": "prefetch",
+    "decisions.increase_occupancy.": "",
+    "decisions.use_larger_tiles.": "",
+    "decisions.switch_to_shared_memory": "shared",
+    "decisions.enable_split_k.": "",
+    "schedule.": "",
+}
+
+
+def new_result(request: Request, placement: Placement, plan: Plan | None) -> Result:
+    """An ok result with no metrics yet. Without a plan it has the settings as they were asked for."""
+    kernel = request.kernel_config() | ({"name": plan.kernel} if plan else {})
+    tensor = request.tensor
+    chosen = plan.choices.flat() if plan else {key: request.settings.get(key) for key in KEYS}
+    config = {
+        "problem": request.problem.to_json()
+        | {"file": tensor and str(tensor.path), "tensor": tensor and tensor.name},
+        "kernel": kernel,
+        **nested(chosen),
+        "target": placement.target.name,
+        "executor": placement.executor,
+    }
+    problem = f"{tensor.name} {request.problem}" if tensor else str(request.problem)
+    words = [kernel.get("entry") or kernel["name"], problem]
+    words += [f"{name}={value}" for name, value in kernel.get("defines", {}).items()]
+    words += [f"{_shortened(key)}={str(value).lower()}" for key, value in request.settings.items()]
+    return Result(
+        status=Status.OK,
+        reason=None,
+        kernel=kernel["name"],
+        target=placement.target.name,
+        executor=placement.executor,
+        config=config,
+        name=" ".join(words),
+        problem=problem,
+        overrides=list(request.overrides),
+        fingerprint=request.fingerprint(placement.target.name),
+        provenance={**provenance(), "inputs_digest": _inputs_digest(request, placement, plan)},
+    )
+
+
+def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *parents, leaf = key.split(".")
+        node = tree
+        for parent in parents:
+            node = node.setdefault(parent, {})
+        node[leaf] = value
+    return tree
+
+
+def _inputs_digest(request: Request, placement: Placement, plan: Plan | None) -> str:
+    """Of what could change a result while its fingerprint stays the same: code, device, checks and method."""
+    code = None
+    if plan is not None:
+        program = plan.program
+        headers = header_digests(program.source, program.include_dirs, program.options)
+        code = [asdict(program), headers, repr(plan.launches)]
+    stages = [asdict(request.checks), asdict(request.method)]
+    return cache.digest(code, asdict(placement.target), placement.executor, stages)[:16]
+
+
+def _shortened(key: str) -> str:
+    for long, short in _SHORT_NAMES.items():
+        key = key.replace(long, short)
+    return key

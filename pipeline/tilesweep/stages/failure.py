@@ -1,0 +1,40 @@
+"""How a stage ends a run early."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from tilesweep.executors.base import ExecutionFault
+from tilesweep.executors.opening import worker_for
+from tilesweep.executors.worker import WorkerDied, WorkerTimeout
+from tilesweep.tracking.result import Status
+
+_T = TypeVar("_T")
+
+
+class StageFailure(Exception):
+    """The run's status and reason. `kind` is the fault's, if there was one."""
+
+    def __init__(self, status: Status, reason: str, kind: str = "", **metrics: float) -> None:
+        super().__init__(reason)
+        self.status, self.kind, self.metrics = status, kind, metrics
+
+
+def in_worker(executor: str, function: Callable[..., _T], *args: Any, timeout: float, lane: int = 0) -> _T:
+    """Call `function(executor, *args)` in the executor's worker. Whatever the kernel does, the next run is clean."""
+    worker = worker_for(executor, lane)
+    try:
+        return worker.call(function, executor, *args, timeout=timeout)
+    except WorkerTimeout:
+        reason = f"the {executor} executor was still running after {timeout:g} s (validate.timeout)"
+        raise StageFailure(Status.TIMEOUT, reason) from None
+    except WorkerDied as death:
+        raise StageFailure(Status.FAULT, f"on the {executor} executor, {death}", "crash") from None
+    except MemoryError:
+        worker.stop()
+        raise StageFailure(Status.REJECTED, f"the {executor} executor ran out of memory") from None
+    except ExecutionFault as fault:
+        if executor != "emulator":
+            worker.stop()  # a fault on hardware poisons the process
+        status = Status.TIMEOUT if fault.kind == "timeout" else Status.FAULT
+        reason = str(fault) if str(fault).startswith(fault.kind) else f"{fault.kind}: {fault}"
+        raise StageFailure(status, reason, fault.kind) from None

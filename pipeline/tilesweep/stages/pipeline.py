@@ -1,0 +1,92 @@
+"""One request through every stage but the last: plan, build, validate, benchmark, advise."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from tilesweep.analysis.listing import annotated_source
+from tilesweep.analysis.metrics import profile_metrics
+from tilesweep.errors import BuildError, InputError, Rejected
+from tilesweep.files import write_atomically
+from tilesweep.registry.dyn_kernel import DynKernel
+from tilesweep.spec.plan import Plan
+from tilesweep.stages.advise import advise
+from tilesweep.stages.benchmark import benchmark
+from tilesweep.stages.build import build
+from tilesweep.stages.describe import new_result
+from tilesweep.stages.failure import StageFailure
+from tilesweep.stages.plan import Placement, make_plan, place
+from tilesweep.stages.request import Request
+from tilesweep.stages.validate import start_workers, validate
+from tilesweep.tracking.result import Result, Status
+
+
+@dataclass
+class Run:
+    """A request that has been planned. Its result is `rejected` if there is no plan, and else not yet final."""
+
+    request: Request
+    placement: Placement
+    result: Result
+    planned: tuple[DynKernel, Plan] | None = None
+    files: dict[str, str | bytes] = field(default_factory=dict)
+
+
+def prepare(request: Request) -> Run:
+    """Plan, which takes milliseconds. Raises InputError only if the request has nowhere to run."""
+    placement = place(request.target, request.executor)
+    try:
+        kernel, plan = make_plan(request, placement.target)
+    except InputError as refusal:
+        result = new_result(request, placement, None)
+        result.status, result.reason = Status.REJECTED, str(refusal)
+        return Run(request, placement, result)
+    return Run(request, placement, new_result(request, placement, plan), (kernel, plan))
+
+
+def execute(run: Run, folder: Path | None = None) -> Result:
+    """Whatever the kernel does is an outcome in the result, never an exception."""
+    result = run.result
+    try:
+        if run.planned is not None:
+            _run_stages(run, *run.planned)
+    except Rejected as refusal:
+        result.status, result.reason = Status.REJECTED, str(refusal)
+    except BuildError as error:
+        result.status, result.reason = Status.BUILD_FAILED, str(error)
+        run.files["build.log"] = error.log
+    except StageFailure as failure:
+        result.status, result.reason = failure.status, str(failure)
+        result.metrics |= failure.metrics
+    if folder is not None:
+        for name, content in run.files.items():
+            write_atomically(folder / name, content)
+        result.save(folder)  # last, so that a folder with a result has everything
+    return result
+
+
+def evaluate(request: Request, folder: Path | None = None) -> Result:
+    return execute(prepare(request), folder)
+
+
+def _run_stages(run: Run, kernel: DynKernel, plan: Plan) -> None:
+    request, placement, result = run.request, run.placement, run.result
+    start_workers(placement)
+    run.files["kernel.cu"] = plan.program.source
+    binary = build(plan)
+    run.files |= {"kernel.ptx": binary.ptx, "kernel.cubin": binary.cubin, "build.log": binary.log}
+    result.provenance["compiler"] = binary.compiler
+
+    validation = validate(request, placement, kernel, plan, binary)
+    result.coverage, result.warnings = validation.coverage, validation.warnings
+    result.metrics |= validation.metrics
+    run.files["kernel.annotated.txt"] = annotated_source(validation.profile)
+
+    if placement.measures:
+        measurement = benchmark(request, placement.executor, plan, binary)
+        result.metrics |= measurement.metrics
+        result.conditions = measurement.conditions
+        result.warnings += measurement.warnings
+    result.metrics |= profile_metrics(validation.profile)
+
+    measured = result.metrics.get("measured.time_us")
+    result.decisions, result.hints = advise(kernel, request.settings, validation.profile, measured)

@@ -1,0 +1,89 @@
+"""Stage 6: keep a run, in its folder first and then in MLflow; and find the runs that are already kept."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilesweep.errors import InputError
+from tilesweep.stages.pipeline import Run, execute
+from tilesweep.tracking.result import FILE_NAME, Result, load_results
+from tilesweep.tracking.tracker import Tracker
+
+# Overrides that say where results go, not what runs.
+BOOKKEEPING = re.compile(r"[+~]*(output_dir|resume|tracking\.|hydra[./])")
+
+
+@dataclass(frozen=True)
+class Archive:
+    """Where results go."""
+
+    output_dir: Path
+    uri: str | None = None
+    experiment: str = "tilesweep"
+    tracked: bool = True
+    resume: bool = False
+
+    @property
+    def tracker(self) -> Tracker | None:
+        return _tracker(self.output_dir, self.uri, self.experiment) if self.tracked else None
+
+    def finished(self, run: Run) -> Result | None:
+        """With `resume`, the latest result of this config on the same code, device, checks and method."""
+        path = _index(self.output_dir).get(_identity(run.result)) if self.resume else None
+        return Result.load(path) if path else None
+
+    def execute(self, run: Run, folder: Path, sweep: Path | None = None) -> Result:
+        tracker = self.tracker
+        if tracker:
+            tracker.warm_up()
+        result = execute(run, folder)
+        if self.resume:
+            _index(self.output_dir)[_identity(result)] = folder / FILE_NAME
+        if tracker:
+            tracker.record(result, sweep)
+        return result
+
+    @contextlib.contextmanager
+    def sweep(self, folder: Path, overrides: Sequence[str], results: Sequence[Result]) -> Iterator[None]:
+        """The parent run of the jobs run inside, which fill `results`. Cut short, it takes what they saved."""
+        tracker = self.tracker
+        if tracker is None:
+            yield
+            return
+        tracker.warm_up()
+        shown = [override for override in overrides if not BOOKKEEPING.match(override)]
+        tracker.open_sweep(folder, " ".join(shown) or "defaults", overrides)
+        try:
+            yield
+        except BaseException:
+            tracker.close_sweep(folder, load_results(folder)[0], interrupted=True)
+            raise
+        tracker.close_sweep(folder, results)
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """Send what earlier runs could not, unless the store has just failed."""
+        if self.tracker and not self.tracker.problem:
+            self.tracker.catch_up()
+
+
+@functools.lru_cache(maxsize=8)
+def _tracker(output_dir: Path, uri: str | None, experiment: str) -> Tracker:
+    return Tracker(output_dir, uri, experiment)
+
+
+def _identity(result: Result) -> tuple[str, str]:
+    return result.fingerprint, result.provenance.get("inputs_digest", "")
+
+
+@functools.cache
+def _index(output_dir: Path) -> dict[tuple[str, str], Path]:
+    """Read once in each process, so that a long sweep does not slow down as it goes."""
+    index = {}
+    for path in sorted(output_dir.rglob(FILE_NAME), key=lambda path: path.stat().st_mtime):
+        with contextlib.suppress(InputError):  # a damaged result is simply run again
+            index[_identity(Result.load(path))] = path
+    return index

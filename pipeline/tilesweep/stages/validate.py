@@ -1,0 +1,142 @@
+"""Stage 3: prove the binary right. Nothing is timed or ranked before it passes."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+
+from tilesweep.analysis.profile import LaunchProfile, Profile
+from tilesweep.compiler.binary import CudaBinary
+from tilesweep.errors import InputError, Rejected
+from tilesweep.executors.opening import worker_for
+from tilesweep.registry.dyn_kernel import DynKernel
+from tilesweep.spec.plan import Plan
+from tilesweep.spec.problem import Shape
+from tilesweep.stages.build import build
+from tilesweep.stages.failure import StageFailure, in_worker
+from tilesweep.stages.plan import Placement
+from tilesweep.stages.request import Checks, Request
+from tilesweep.tracking.result import Status
+from tilesweep.validation.cases import Case, Fill, derived_cases, within_budget, work_ratio
+from tilesweep.validation.run import Findings, check_cases, compares_everything
+
+# Seconds. The emulator has its own step limit, which stops an endless kernel long before this.
+_EMULATOR_TIMEOUT = 900.0
+_HARDWARE_TIMEOUT = 120.0
+_FULL_TIMEOUT = 7 * 24 * 3600.0
+_LANES = 2
+
+
+@dataclass
+class Validation:
+    profile: Profile
+    metrics: dict[str, float]
+    coverage: str
+    warnings: list[str] = field(default_factory=list)
+
+
+def start_workers(placement: Placement) -> None:
+    """So that their imports overlap the build."""
+    for lane in range(_LANES):
+        worker_for("emulator", lane).start(preload=check_cases.__module__)
+    worker_for(placement.executor).start(preload=check_cases.__module__)
+
+
+def timeout_for(executor: str, checks: Checks) -> float:
+    usual = _EMULATOR_TIMEOUT if executor == "emulator" else _HARDWARE_TIMEOUT
+    return checks.timeout or (_FULL_TIMEOUT if checks.full else usual)
+
+
+def validate(
+    request: Request, placement: Placement, kernel: DynKernel, plan: Plan, binary: CudaBinary
+) -> Validation:
+    checks = request.checks
+    derived = derived_cases(kernel, plan)
+    further = [_plan_for(request, kernel, plan, shape) for shape in checks.shapes]
+    findings: list[Findings] = []
+    covered: list[str] = []
+    warnings: list[str] = []
+
+    def run(executor: str, cases: Sequence[Case], lane: int = 0, built: CudaBinary = binary) -> Findings:
+        seeded = [replace(case, seed=checks.seed) for case in cases]
+        timeout = timeout_for(executor, checks)
+        found = in_worker(executor, check_cases, seeded, built, checks.full, timeout=timeout, lane=lane)
+        if found.failure:
+            raise StageFailure(Status.WRONG, found.failure, **{"validate.error_ratio": found.error_ratio})
+        findings.append(found)
+        return found
+
+    def emulated(each: Plan) -> Case:
+        return Case(each) if checks.full and not placement.measures else within_budget(kernel, each)
+
+    own = replace(emulated(plan), tensor=request.tensor)
+    counted = None
+    try:
+        # Both lanes finish before either failure is raised, and a small shape's is the easier to read.
+        with ThreadPoolExecutor(1) as beside:
+            large = beside.submit(run, "emulator", [own, *_exact_twin(own)], 1)
+            try:
+                run("emulator", derived)
+            except KeyboardInterrupt:
+                worker_for("emulator", 1).stop()
+                raise
+        counted = large.result().counters[0]
+        for each in further:
+            run("emulator", [emulated(each)], built=build(each))
+        covered.append(f"emulator: {len(derived) + len(further)} other shapes, and {_describe(plan, own)}")
+    except StageFailure as failure:
+        if failure.kind != "unsupported" or not placement.measures:
+            raise
+        warnings.append(f"The emulator's race checks and counters were skipped: {failure}")
+
+    if placement.measures:
+        run(placement.executor, derived)
+        for case in (Case(plan, tensor=request.tensor), Case(plan, Fill.INTEGERS)):
+            run(placement.executor, [case])
+        for each in further:
+            run(placement.executor, [Case(each)], built=build(each))
+        how = "in full" if compares_everything(plan.problem.shape, checks.full) else "compared at its corners"
+        shapes = len(derived) + len(further)
+        covered.append(f"{placement.executor}: {shapes} other shapes, and {plan.problem.shape} {how}")
+
+    metrics = {"validate.error_ratio": max(found.error_ratio for found in findings)}
+    metrics["validate.shapes"] = len(derived) + len(further) + 1
+    for loss in (found.format_loss for found in findings if found.format_loss is not None):
+        metrics["validate.format_loss"] = loss
+
+    launches = []
+    for index, launch in enumerate(plan.launches):
+        counters = counted[index] if counted else None
+        scale = launch.blocks / counters.blocks if counters else 1.0
+        if index == plan.main and own.plan.problem != plan.problem:
+            scale = work_ratio(plan, own.plan)
+        launches.append(LaunchProfile(launch, binary.resources(launch.entry), counters, scale))
+    return Validation(Profile(plan, tuple(launches)), metrics, "; ".join(covered), warnings)
+
+
+def _exact_twin(case: Case) -> list[Case]:
+    """The case again on small integers, where a bound at large K could hide a lost product."""
+    if case.plan.problem.k <= 2 * case.plan.stages * case.plan.stage.k:
+        return []  # the derived shapes reach this far
+    return [replace(case, fill=Fill.INTEGERS, tensor=None, regions=case.regions and case.regions[-1:])]
+
+
+def _plan_for(request: Request, kernel: DynKernel, plan: Plan, shape: Shape) -> Plan:
+    """The same binary if it takes the shape; else the user's settings, planned anew for that shape."""
+    try:
+        if all(size % unit == 0 for size, unit in zip(shape, plan.granule, strict=True)):
+            return kernel.reshape(plan, shape)
+        return kernel.plan(plan.problem.with_shape(shape), plan.target, request.settings)
+    except InputError as error:
+        raise Rejected(f"validate.shapes has {shape}, but {error}") from None
+
+
+def _describe(plan: Plan, case: Case) -> str:
+    shape = plan.problem.shape
+    if case.regions:
+        share = sum(region.size for region in case.regions) / (shape.batch * shape.m * shape.n)
+        return f"{len(case.regions)} sample tiles of {shape} ({100 * share:.2g}% of the output)"
+    return (
+        f"{shape} in full"
+        if case.plan.problem == plan.problem
+        else f"{shape} shrunk to {case.plan.problem.shape}"
+    )

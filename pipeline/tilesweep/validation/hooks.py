@@ -1,0 +1,63 @@
+"""Calling a user's `prepare` and `reference` functions."""
+
+import importlib
+import runpy
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tilesweep.errors import InputError
+from tilesweep.spec.buffers import BufferSpec, Pointer, Role, TensorMapOf
+from tilesweep.spec.plan import Plan
+from tilesweep.spec.problem import Problem
+from tilesweep.validation.arrays import Array
+
+
+def prepare(plan: Plan, arrays: dict[str, Array]) -> tuple[BufferSpec, ...]:
+    """Add or replace input arrays with those that the hook returns, and describe the buffers anew."""
+    assert plan.hooks.prepare
+    specs = {spec.name: spec for spec in plan.buffers}
+    given = {name: arrays[name].copy() for name, spec in specs.items() if spec.role is Role.INPUT}
+    made = _call(plan.hooks.prepare, given, plan.problem)
+    if not isinstance(made, Mapping) or not all(isinstance(array, np.ndarray) for array in made.values()):
+        raise InputError(f"{plan.hooks.prepare} must return a dict of NumPy arrays")
+    for name, array in made.items():
+        if name in specs and specs[name].role is not Role.INPUT:
+            raise InputError(f"{plan.hooks.prepare} returns {name}, which the kernel writes")
+        arrays[name] = np.ascontiguousarray(array)
+        specs[name] = BufferSpec(name, array.dtype.name, array.shape)
+    for argument in (argument for launch in plan.launches for argument in launch.args):
+        if isinstance(argument, Pointer | TensorMapOf) and argument.buffer and argument.buffer not in specs:
+            raise InputError(
+                f"kernel.args names {argument.buffer}, which {plan.hooks.prepare} does not return"
+            )
+    return tuple(specs.values())
+
+
+def reference(plan: Plan, arrays: Mapping[str, Array]) -> tuple[Array, Array | None]:
+    """The expected output in float64, and its error bound if the hook gives one."""
+    assert plan.hooks.reference
+    problem = plan.problem
+    given = _call(plan.hooks.reference, dict(arrays), problem)
+    values, bound = given if isinstance(given, tuple) else (given, None)
+    shape = (problem.batch, problem.m, problem.n)
+    try:
+        expected = np.asarray(values, np.float64).reshape(shape)
+        return expected, None if bound is None else np.broadcast_to(np.asarray(bound, np.float64), shape)
+    except (ValueError, TypeError):
+        raise InputError(
+            f"{plan.hooks.reference} must return values, or (values, bound), of shape {shape}"
+        ) from None
+
+
+def _call(name: str, arrays: dict[str, Array], problem: Problem) -> Any:
+    place, _, function = name.rpartition(":")
+    try:
+        # A file is run afresh, since the worker outlives edits to it.
+        members = runpy.run_path(place) if place.endswith(".py") else vars(importlib.import_module(place))
+        if function not in members:
+            raise LookupError(f"it has no function {function}")
+        return members[function](arrays, problem)
+    except Exception as error:  # the user's own code
+        raise InputError(f"{name} failed: {type(error).__name__}: {error}") from None
