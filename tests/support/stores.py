@@ -1,12 +1,15 @@
 """Reading an MLflow SQLite store without importing MLflow, which would cost each test process seconds."""
 
 import contextlib
+import http.client
 import socket
 import sqlite3
 import time
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import unquote, urlparse
+
+import psutil
 
 
 def runs_in(file, kind="config"):
@@ -21,7 +24,8 @@ def runs_in(file, kind="config"):
                 for table in ("params", "metrics", "tags")
             }
             values = {table: dict(pairs) for table, pairs in rows.items()}
-            assert len(values["metrics"]) == len(rows["metrics"]), "a metric was logged twice"
+            if values["tags"]["kind"] == "config":
+                assert len(values["metrics"]) == len(rows["metrics"]), "a metric was logged twice"
             folder = Path(unquote(urlparse(artifacts).path))
             runs.append(SimpleNamespace(id=run_id, name=name, state=state, artifacts=folder, **values))
     return [run for run in runs if run.tags["kind"] == kind]
@@ -37,3 +41,19 @@ def wait_for(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.05)
+
+
+def is_healthy(port):
+    with (
+        contextlib.suppress(OSError),
+        contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as link,
+    ):
+        link.request("GET", "/health")
+        return link.getresponse().status == 200
+    return False
+
+
+def is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False

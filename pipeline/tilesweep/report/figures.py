@@ -1,10 +1,10 @@
 """Numbers and labels as every report shows them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from tilesweep.tracking.ranking import Contest, Place
+from tilesweep.tracking.ranking import Contest, Place, Ranking
 from tilesweep.tracking.result import Result
 from tilesweep.tracking.wording import verdict_of
 
@@ -32,6 +32,36 @@ def rank_of(place: Place) -> str:
     return f"={place.rank}" if place.tied else str(place.rank)
 
 
+def ties_of(ranking: Ranking) -> str:
+    """A clause to follow "Best", or nothing."""
+    others = sum(place.rank == 1 for place in ranking.places) - 1
+    why = "within noise" if ranking.contest.basis == "measured" else "in the model"
+    return f", tied with {others} more {why}" if others else ""
+
+
+def columns(results: Sequence[Result], wide: bool) -> dict[str, list[str]]:
+    """The cells under each heading, for results of one basis. A column with nothing to say is left out."""
+    basis, percent = results[0].basis, "{:.0%}".format
+    wanted: list[tuple[str, str, Callable[[float], str]]] = [
+        (f"{basis} µs", f"{basis}.time_us", figure),
+        ("noise", "measured.noise", "±{:.1%}".format),
+        ("TFLOP/s", f"{basis}.tflops", figure),
+        ("GB/s", f"{basis}.gb_per_s", "{:,.0f}".format),
+        ("roofline", f"{basis}.roofline_share", percent),
+        ("speedup", "measured.speedup", "{:.2f}×".format),
+        ("regs", "build.registers", figure),
+        ("spill", "build.spill_bytes", figure),
+    ]
+    if wide:
+        wanted += [("occupancy", "build.occupancy", percent), ("waves", "plan.waves", figure)]
+    found = {}
+    for heading, key, show in wanted:
+        values = [result.metrics.get(key) for result in results]
+        if any(values):
+            found[heading] = ["" if value is None else show(value) for value in values]
+    return found
+
+
 def basis_of(contest: Contest) -> str:
     if contest.basis == "measured":
         return ", ".join(("measured", *contest.conditions))
@@ -44,13 +74,18 @@ def block_tile(result: Result) -> str:
 
 
 def distinctions(results: Sequence[Result]) -> list[list[str]]:
-    """For each result, the overrides that not all of them share."""
+    """For each result, the overrides that not all of them share, but for the kernel, which has a column."""
     shared = set.intersection(*(set(result.overrides) for result in results)) if results else set()
+    shared |= {f"kernel={result.kernel}" for result in results}
     return [[each for each in result.overrides if each not in shared] for result in results]
 
 
 def standing_of(item: Mapping[str, Any]) -> str:
     """The verdict of a piece of advice, and the gain that it is expected to bring."""
     gain = item.get("expected_gain")
-    expected = f"expected {gain:.2f}× faster, " if isinstance(gain, int | float) and gain > 0 else ""
+    expected = (
+        f"predicted to save {gain:.0%} of the time; "
+        if isinstance(gain, int | float) and gain >= 0.005
+        else ""
+    )
     return expected + verdict_of(item)

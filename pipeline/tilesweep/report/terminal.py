@@ -5,14 +5,14 @@ Everything is printed as `Text`, so that rich never reads a user's brackets as m
 
 import re
 import textwrap
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from rich.console import Console
 from rich.live import Live
 from rich.spinner import Spinner
 from rich.text import Text
 
-from tilesweep.report.figures import basis_of, distinctions, figure, rank_of, standing_of, time_of
+from tilesweep.report.figures import basis_of, columns, distinctions, rank_of, standing_of, ties_of, time_of
 from tilesweep.tracking.ranking import Ranking, rankings
 from tilesweep.tracking.result import Result, Status
 from tilesweep.tracking.wording import advice_of, label, tally, to_paste
@@ -101,9 +101,7 @@ class Terminal:
         if len(places) == 1 and best.coverage:
             self.prose(f"Validated: {best.coverage}", style="dim")
         if best.time_us is not None and len(places) > 1:
-            ties = sum(place.rank == 1 for place in places) - 1
-            why = "within noise" if best.basis == "measured" else "in the model"
-            self.prose(f"Best, tied with {ties} more {why}:" if ties else "Best:", style="bold")
+            self.prose(f"Best{ties_of(ranking)}:", style="bold")
             self.line(plain(f"  tilesweep {to_paste(best.overrides)}".rstrip(), "green"))
         if advice := advice_of(best):
             self.prose("Advice:", style="bold")
@@ -116,23 +114,17 @@ class Terminal:
     def _table(self, ranking: Ranking) -> None:
         """Overrides stand in the last column if they fit there, else on lines of their own."""
         places = ranking.places[:MAX_ROWS]
-        columns = {"#": [rank_of(place) for place in places], "kernel": [p.result.kernel for p in places]}
-        for heading, key, show in _columns(ranking.contest.basis):
-            values = [place.result.metrics.get(key) for place in places]
-            if any(value is not None for value in values) and (key != "build.spill_bytes" or any(values)):
-                columns[heading] = ["" if value is None else show(value) for value in values]
-        widths = [max(len(heading), *map(len, cells)) for heading, cells in columns.items()]
+        table = {"#": [rank_of(place) for place in places], "kernel": [p.result.kernel for p in places]}
+        table |= columns(ranking.results[:MAX_ROWS], wide=False)
+        widths = [max(len(heading), *map(len, cells)) for heading, cells in table.items()]
         rows = [
             "  ".join(
                 cell.ljust(width) if heading == "kernel" else cell.rjust(width)
-                for cell, width, heading in zip(row, widths, columns, strict=True)
+                for cell, width, heading in zip(row, widths, table, strict=True)
             )
-            for row in (list(columns), *zip(*columns.values(), strict=True))
+            for row in (list(table), *zip(*table.values(), strict=True))
         ]
-        settings = [
-            to_paste(each for each in overrides if each != f"kernel={place.result.kernel}")
-            for place, overrides in zip(places, distinctions(ranking.results), strict=False)
-        ]
+        settings = [to_paste(overrides) for overrides in distinctions(ranking.results)[:MAX_ROWS]]
         beside = len(rows[0]) + 2 + max(map(len, settings)) <= self.console.width
         self.line(plain(rows[0] + ("  settings" if beside and any(settings) else ""), "underline"))
         for place, row, setting in zip(places, rows[1:], settings, strict=True):
@@ -162,19 +154,6 @@ class Terminal:
             self.prose(
                 f"and {len(reasons) - limit} more reasons; `tilesweep report` lists them all", 2, "dim"
             )
-
-
-def _columns(basis: str | None) -> list[tuple[str, str, Callable[[float], str]]]:
-    return [
-        (f"{basis} µs", f"{basis}.time_us", figure),
-        ("noise", "measured.noise", "±{:.1%}".format),
-        ("TFLOP/s", f"{basis}.tflops", figure),
-        ("GB/s", f"{basis}.gb_per_s", "{:,.0f}".format),
-        ("roofline", f"{basis}.roofline_share", "{:.0%}".format),
-        ("speedup", "measured.speedup", "{:.2f}×".format),
-        ("regs", "build.registers", figure),
-        ("spill", "build.spill_bytes", figure),
-    ]
 
 
 def _wrap(text: str, width: int) -> list[str]:

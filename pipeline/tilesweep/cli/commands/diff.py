@@ -1,0 +1,48 @@
+"""Say why one run beats another."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+
+from tilesweep.report.comparison import compare
+from tilesweep.report.figures import figure
+from tilesweep.report.terminal import Terminal, plain
+from tilesweep.tracking.result import Result
+from tilesweep.tracking.wording import label
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser("tilesweep diff", description=__doc__)
+    for name in "ab":
+        parser.add_argument(name, metavar=name.upper(), help="a result.json, or the folder that holds one")
+    options = parser.parse_args(arguments)
+    a, b = Result.load(options.a), Result.load(options.b)
+    comparison = compare(a, b)
+
+    terminal = Terminal()
+    terminal.prose(f"A: {label(a)}\nB: {label(b)}")
+    terminal.console.print()
+    terminal.prose(comparison.verdict, style="bold")
+    for heading, sentences in (("Likely reasons:", comparison.reasons), ("Although:", comparison.despite)):
+        if sentences:
+            terminal.prose(heading)
+            terminal.prose("\n".join(sentences), 2)
+    metrics = {
+        key: [None if value is None else figure(value) for value in (x, y)]
+        + [f"{y / x:.2f}×" if x and y is not None else ""]
+        for key, (x, y) in comparison.metrics.items()
+    }
+    _table(terminal, ["Settings that differ", "A", "B"], comparison.settings)
+    _table(terminal, ["Figures that differ", "A", "B", "B/A"], metrics)
+    _table(terminal, ["Circumstances that differ", "A", "B"], comparison.circumstances)
+    return 0
+
+
+def _table(terminal: Terminal, headings: list[str], rows: Mapping[str, Sequence[str | None]]) -> None:
+    if not rows:
+        return
+    lines = [headings, *([key, *("-" if x is None else x for x in cells)] for key, cells in rows.items())]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    terminal.console.print()
+    for key, *cells in lines:
+        text = "  ".join([key.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+        terminal.line(plain(text.rstrip(), "underline" if key == headings[0] else ""))
