@@ -60,7 +60,7 @@ class _Queues:
         self._batch.clocks.learn_engines(lanes.index, columns.repeat(WARPGROUP), times.repeat(WARPGROUP))
 
     def read_tile(self, lanes: Lanes, descriptors: Array, rows: int, transposed: bool) -> Array:
-        """The bytes of an operand in shared memory: [warpgroups, rows, 32], or if transposed [.., 16, 2 * rows]."""
+        """An operand's bytes: [warpgroups, rows, 32], or if transposed [warpgroups, 16, 2 * rows]."""
         batch = self._batch
         descriptors = descriptors[::WARPGROUP].view(np.int64)
         key = (lanes, rows, transposed, descriptors.tobytes())

@@ -46,11 +46,11 @@ class Fences:
         for cluster, at in partition(lanes.cluster):
             carried = self._carried(cluster, lanes.index[at]) if writes else {}
             for flag in set(flags[at].tolist()):
-                before = released.get(flag, {}) if reads else {}
-                if before:
-                    clocks.observed[cluster] = combine(clocks.observed.get(cluster, {}), before)
                 if writes and (carried or flag in released):
-                    released[flag] = combine(before, carried)
+                    released[flag] = combine(released.get(flag, {}) if reads else {}, carried)
+                # After the write, because lanes of one cluster that meet at a flag see one another.
+                if reads and released.get(flag):
+                    clocks.observed[cluster] = combine(clocks.observed.get(cluster, {}), released[flag])
 
     def _carried(self, cluster: int, index: Array) -> Hearsay:
         if cluster not in self._published:

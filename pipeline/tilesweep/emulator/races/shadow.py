@@ -41,6 +41,13 @@ class Access(NamedTuple):
         return self.agents | (self.time << TIME_SHIFT | (IN_FLIGHT if self.mode & ASYNC else 0))
 
 
+class _Twins(NamedTuple):
+    time: int
+    addresses: Array
+    width: int
+    agents: Array
+
+
 class Space(Protocol):
     def locate(self, addresses: Array) -> tuple[Array, int]:
         """The offset of each address in the shadow, and the size of the shadow."""
@@ -58,7 +65,7 @@ class Shadow:
         self._writes = Cells(np.int64)
         self._logs: dict[tuple[int, int], ReadLog] = {}  # by mode and set of buffers
         self._written = 0  # the set of buffers, one bit each
-        self._twins: deque[tuple[int, Array]] = deque(maxlen=64)
+        self._twins: deque[_Twins] = deque(maxlen=64)
 
     def read(self, access: Access, addresses: Array, buffers: int = ANY_BUFFER, log: bool = True) -> None:
         checking = access.clocks.history.check_races
@@ -165,8 +172,8 @@ class Shadow:
         if not every(harmless):
             i = first(~harmless)
             raise self._race(access, at[i], where[i], "write", "write", racing[i])
-        self._remember_twins(access, addresses[at], racing & AGENT_MASK)
-        self._remember_twins(access, addresses[at], access.agents[at])
+        self._remember_twins(access, where, self._writes.width, racing & AGENT_MASK)
+        self._remember_twins(access, where, self._writes.width, access.agents[at])
 
     def _check_readers(
         self, access: Access, addresses: Array, offsets: Array, size: int, buffers: int
@@ -191,20 +198,20 @@ class Shadow:
             earlier, at = order[first(clash) :][:2]
             raise self._race(access, at, addresses[at], "write", "write", stamps[earlier] & ~IN_FLIGHT)
         twins = np.concatenate((order[1:][repeated], order[:-1][repeated]))
-        self._remember_twins(access, addresses[twins], access.agents[twins])
+        self._remember_twins(access, addresses[twins], access.width, access.agents[twins])
 
     # Unordered writes of one value are harmless, but the shadow names only one of the writers. The
     # others are remembered here, by warp, so that they may read the value back.
 
-    def _remember_twins(self, access: Access, addresses: Array, agents: Array) -> None:
-        self._twins.append((access.time, _twin_keys(addresses, agents)))
+    def _remember_twins(self, access: Access, addresses: Array, width: int, agents: Array) -> None:
+        self._twins.append(_Twins(access.time, addresses, width, agents))
 
     def _wrote_too(self, addresses: Array, agents: Array, stamps: Array) -> Array:
-        if not self._twins:
-            return np.zeros(len(stamps), np.bool_)
-        times, keys = zip(*self._twins, strict=True)
-        twinned = np.isin(stamps >> TIME_SHIFT, times)  # never true of a write in flight
-        return twinned & np.isin(_twin_keys(addresses, agents), np.concatenate(keys))
+        wrote = np.zeros(len(stamps), np.bool_)
+        for _, written, width, writers in self._twins:
+            wrote |= np.isin(_twin_keys(addresses & -width, agents), _twin_keys(written, writers))
+        # The times never match a write in flight.
+        return wrote & np.isin(stamps >> TIME_SHIFT, [twins.time for twins in self._twins])
 
     def _race(
         self, access: Access, at: int, address: int, verb: str, other: str, stamp: int, advice: str = ""
@@ -229,4 +236,4 @@ _NONE = np.zeros(0, np.int64)
 
 
 def _twin_keys(addresses: Array, agents: Array) -> Array:
-    return (addresses >> 4) << 26 ^ agents >> 5
+    return addresses << 26 ^ agents >> 5
