@@ -1,5 +1,6 @@
 """From a kernel's own parts to a whole plan: the output, the epilogue, split-K and the generated source."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 from tilesweep.errors import Rejected
@@ -12,10 +13,26 @@ from tilesweep.spec.plan import Launch, Plan, Precision, Program
 from tilesweep.spec.problem import Problem, Shape
 from tilesweep.spec.settings import BlockOrder, Choices
 from tilesweep.spec.target import MAX_GRID
-from tilesweep.spec.tile_map import TileMap
+from tilesweep.spec.tile_map import Dim3, Region, TileMap
+from tilesweep.spec.types import DType
 
 _FINISH_SPAN = 4  # columns that a thread of the finishing launch takes
 _FINISH_THREADS = 128
+
+
+@dataclass(frozen=True)
+class ClusterTileMap(TileMap):
+    """A tile belongs to a cluster: `cluster` neighbouring blocks along grid x, which only run together."""
+
+    cluster: int = 1
+
+    def grid(self, shape: Shape) -> Dim3:
+        tiles, groups, slices = super().grid(shape)
+        return tiles * self.cluster, groups, slices
+
+    def blocks(self, shape: Shape, region: Region) -> list[Dim3]:
+        clusters = super().blocks(shape, region)
+        return [(x * self.cluster + rank, y, z) for x, y, z in clusters for rank in range(self.cluster)]
 
 
 @dataclass(frozen=True)
@@ -30,6 +47,8 @@ class Pass:
     tiles: TileMap
     shared_bytes: int = 0
     target_blocks: int = 1
+    cluster: int = 1  # blocks
+    most_blocks: int | None = None  # if given, at most this many are launched, and they loop over the tiles
 
 
 @dataclass(frozen=True)
@@ -47,6 +66,16 @@ class Product:
     precision: Precision | None = None  # None: sums in the accumulator's type, rounded to nearest
     before: tuple[Pass, ...] = ()
     workspaces: tuple[BufferSpec, ...] = ()
+    definitions: str = ""  # generated C++, placed before Config
+    arch: str | None = None  # None: the target's
+    most_blocks: int | None = None  # of a persistent kernel: as many as are resident at once
+
+
+def destination(order: Order) -> tuple[DType, str]:
+    """The type and the buffer that the product writes: (m, n) planes, by slice and then by batch."""
+    problem = order.problem
+    finishes = order.choices.k_slices > 1 or order.fused < len(problem.epilogue)
+    return (problem.accumulator, "partials") if finishes else (problem.out_dtype, "out")
 
 
 def assemble(order: Order, product: Product) -> Plan:
@@ -54,7 +83,7 @@ def assemble(order: Order, product: Product) -> Plan:
     # Steps apply to a whole sum, so with split-K they all wait for the finishing launch.
     fused = range(order.fused if choices.k_slices == 1 else 0)
     later = range(len(fused), len(problem.epilogue))
-    finishes = choices.k_slices > 1 or len(later) > 0
+    element, written = destination(order)
 
     main = Pass(
         order.kernel,
@@ -62,16 +91,17 @@ def assemble(order: Order, product: Product) -> Plan:
         product.call,
         product.parameters,
         product.threads,
-        _tile_map(choices),
+        tile_map(choices),
         product.shared_bytes,
         choices.target_blocks or 1,
+        cluster_blocks(choices),
+        product.most_blocks,
     )
-    destination = (problem.accumulator, "partials") if finishes else (problem.out_dtype, "out")
-    passes = [*product.before, _with_sink(main, problem, destination, "FusedSteps", fused)]
-    generated = [codegen.config_struct(_members(order, product))]
+    passes = [*product.before, _with_sink(main, problem, (element, written), "FusedSteps", fused)]
+    generated = [*filter(None, [product.definitions]), codegen.config_struct(_members(order, product))]
     generated.append(codegen.steps_struct("FusedSteps", problem, fused))
     buffers = [*problem_buffers(order), *product.workspaces]
-    if finishes:
+    if written != "out":
         passes.append(_with_sink(_finish(order), problem, (problem.out_dtype, "out"), "LaterSteps", later))
         generated.append(codegen.steps_struct("LaterSteps", problem, later))
         sums = (choices.k_slices, problem.batch, problem.m, problem.n)
@@ -81,13 +111,14 @@ def assemble(order: Order, product: Product) -> Plan:
     source = amalgamate(*(each.header for each in passes)) + "\n".join(
         ["// ---- generated ----\nusing namespace tilesweep;\n", *generated, *entries]
     )
+    arch = product.arch or order.target.arch
     return Plan(
         kernel=order.kernel,
         problem=problem,
         target=order.target,
         choices=choices,
         packings=order.packings,
-        program=Program(source, tuple(launch.entry for launch in launches), order.target.arch),
+        program=Program(source, tuple(launch.entry for launch in launches), arch),
         buffers=tuple(buffers),
         launches=launches,
         main=len(product.before),
@@ -108,15 +139,20 @@ def problem_buffers(order: Order) -> list[BufferSpec]:
     return [*a.buffers(problem, "a"), *b.buffers(problem, "b"), *operands, out]
 
 
-def _tile_map(choices: Choices) -> TileMap:
-    tiling = choices.scheme
-    return TileMap(
-        rows=tiling.elements_in_global_partition_m(),
-        cols=tiling.elements_in_global_partition_n(),
+def cluster_blocks(choices: Choices) -> int:
+    return (choices.cluster_m or 1) * (choices.cluster_n or 1)
+
+
+def tile_map(choices: Choices) -> TileMap:
+    tiling, cluster = choices.scheme, cluster_blocks(choices)
+    tiles = TileMap(
+        rows=tiling.elements_in_global_partition_m() * (choices.cluster_m or 1),
+        cols=tiling.elements_in_global_partition_n() * (choices.cluster_n or 1),
         batches=tiling.global_partition_size.batches,
         slices=choices.k_slices,
         band=1 if choices.order is BlockOrder.COLUMN_MAJOR else choices.band_width,
     )
+    return tiles if cluster == 1 else ClusterTileMap(**vars(tiles), cluster=cluster)
 
 
 def _members(order: Order, product: Product) -> Members:
@@ -136,7 +172,7 @@ def _members(order: Order, product: Product) -> Members:
         "kLoadBytes": width.bytes_per_thread if width else order.problem.dtype.itemsize,
         **{name: value for name, value in decided.items() if value is not None},
         "kSlices": choices.k_slices,
-        "kBand": _tile_map(choices).band or 0,
+        "kBand": tile_map(choices).band or 0,
         **product.members,
     }
 
@@ -155,10 +191,8 @@ def _finish(order: Order) -> Pass:
     )
 
 
-def _with_sink(
-    plain: Pass, problem: Problem, destination: tuple[str, str], struct: str, steps: range
-) -> Pass:
-    element, buffer = destination
+def _with_sink(plain: Pass, problem: Problem, written: tuple[str, str], struct: str, steps: range) -> Pass:
+    element, buffer = written
     operands = codegen.step_operands(problem, steps)
     sink = f"const Sink<{element}, {struct}> output{{{buffer}, shape, {{{', '.join(operands)}}}}};"
     parameters = (
@@ -174,10 +208,17 @@ def _entry_and_launch(each: Pass, shape: Shape) -> tuple[str, Launch]:
     sizes = [Parameter(f"int {size}", Scalar("int32", value)) for size, value in shape._asdict().items()]
     parameters = [*each.parameters, *sizes]
     bounds = f"__launch_bounds__({each.threads}, {each.target_blocks})"
+    if each.cluster > 1:
+        bounds += f" __cluster_dims__({each.cluster}, 1, 1)"
     source = codegen.entry(name, bounds, parameters, ["const Shape shape{m, n, k, batch};", each.call])
     grid = each.tiles.grid(shape)
+    if each.most_blocks:
+        grid = (math.prod(grid), 1, 1)  # the kernel counts these in 32 bits, so the same limit holds
     for counted, size, limit in zip(("output tiles", "batches", "K slices"), grid, MAX_GRID, strict=True):
         if size > limit:
             raise Rejected(f"{each.name} needs a grid of {size} {counted}; CUDA allows {limit}")
     args = tuple(parameter.argument for parameter in parameters)
-    return source, Launch(name, grid, (each.threads, 1, 1), each.shared_bytes, args, each.tiles)
+    launch = Launch(name, grid, (each.threads, 1, 1), each.shared_bytes, args, each.tiles)
+    if each.most_blocks:
+        launch = replace(launch, grid=(min(grid[0], each.most_blocks), 1, 1), tiles=None)
+    return source, launch

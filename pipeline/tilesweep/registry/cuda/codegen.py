@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 
 from tilesweep.registry.sources import step_call
-from tilesweep.spec.buffers import Argument, Pointer
+from tilesweep.spec.buffers import Argument, Pointer, TensorMapOf
 from tilesweep.spec.epilogue import Extent, operand_names
 from tilesweep.spec.problem import Problem
 from tilesweep.spec.tiling import TilingScheme
@@ -29,6 +29,11 @@ def writes(element: str, buffer: str) -> Parameter:
     return Parameter(f"{element}* {buffer}", Pointer(buffer))
 
 
+def maps(tensor: TensorMapOf) -> Parameter:
+    """A tensor map, named after its buffer: `a_map`."""
+    return Parameter(f"const __grid_constant__ TensorMap {tensor.buffer}_map", tensor)
+
+
 def tiling_type(tiling: TilingScheme) -> str:
     return "Tiling<{}>".format(", ".join("Size<{}, {}, {}>".format(*level) for level in astuple(tiling)))
 
@@ -49,27 +54,48 @@ def step_operands(problem: Problem, steps: range) -> dict[str, Extent]:
 
 
 def steps_struct(name: str, problem: Problem, steps: range) -> str:
-    """The `Steps` of a Sink."""
-    operands = step_operands(problem, steps)
+    """The `Steps` of a Sink. Fetching and applying are apart, so that a kernel can load operands early."""
+    operands, element = step_operands(problem, steps), problem.operand_dtype
     fetch = {
         Extent.ROW: "{0}[span.row]",
         Extent.COL: "span.load({0} + span.col)",
         Extent.MATRIX: "span.load({0} + span.offset)",
     }
-    lines = [f"struct {name} {{"]
-    lines += [f"  const {problem.operand_dtype}* {operand};" for operand in operands]
-    lines += ["  template <int N>"]
-    lines += [f"  TS_DEVICE void apply(Vec<{problem.accumulator}, N>& c, const Span<N>& span) const {{"]
-    lines += [f"    const auto {o}_here = {fetch[extent].format(o)};" for o, extent in operands.items()]
-    lines += ["#pragma unroll", "    for (int i = 0; i < N; ++i) {"]
-    for index in steps:
+
+    def statement(index: int) -> str:
         step = problem.epilogue[index]
         values = [
-            f"widen({operand}_here{'' if operands[operand] is Extent.ROW else '.at[i]'})"
+            f"widen(here.{operand}{'' if operands[operand] is Extent.ROW else '.at[i]'})"
             for operand in operand_names(index, step)
         ]
-        lines.append(f"      c.at[i] = {step_call(step, problem.accumulator, 'c.at[i]', values)};")
-    return "\n".join([*lines, "    }", "  }", "};", ""])
+        return f"c.at[i] = {step_call(step, problem.accumulator, 'c.at[i]', values)};"
+
+    sums = f"Vec<{problem.accumulator}, N>& c"
+    lines = [
+        f"struct {name} {{",
+        f"  static constexpr int kOperandBytes = {element.itemsize};",
+        *(f"  const {element}* {operand};" for operand in operands),
+        "  template <int N> struct Operands {",
+        *(f"    {element if e is Extent.ROW else f'Vec<{element}, N>'} {o};" for o, e in operands.items()),
+        "  };",
+        "  template <int N> TS_DEVICE Operands<N> fetch(const Span<N>& span) const {",
+        f"    return {{{', '.join(fetch[extent].format(o) for o, extent in operands.items())}}};",
+        "  }",
+        f"  template <int N> TS_DEVICE void apply({sums}, const Operands<N>& here) const {{",
+        "#pragma unroll",
+        "    for (int i = 0; i < N; ++i) {",
+        *(f"      {statement(index)}" for index in steps),
+        "    }",
+        "  }",
+        f"  template <int N> TS_DEVICE void apply({sums}, const Span<N>& span) const {{",
+        "    apply(c, fetch(span));",
+        "  }",
+        "  template <class Visit> TS_DEVICE void visit_matrices(i64 offset, Visit visit) const {",
+        *(f"    visit({o} + offset);" for o, extent in operands.items() if extent is Extent.MATRIX),
+        "  }",
+        "};",
+    ]
+    return "\n".join([*lines, ""])
 
 
 def entry(name: str, attributes: str, parameters: Sequence[Parameter], body: Sequence[str]) -> str:

@@ -1,0 +1,150 @@
+// The ring of shared-memory stages between TMA and wgmma, and the loader that fills it.
+//
+// Each stage has two barriers. `full` ends a phase when the stage's bytes have landed. `empty` ends one when
+// every multiplying warp of the cluster has read its copy, since a multicast overwrites them all.
+#pragma once
+
+#include "barriers.cuh"
+#include "memory.cuh"
+#include "schedule.cuh"
+#include "tma.cuh"
+
+namespace tilesweep {
+
+constexpr int kWarpsInGroup = 4;
+
+// kRows x kCols of a 16-bit operand, as they lie in global memory. In shared memory they are panels side by
+// side, each kRows x kRowBytes and swizzled. kSharers blocks need the same tile; each loads a part of the
+// rows, kBoxRows at a time, for all of them.
+template <int kRows, int kCols, int kRowBytes, int kBoxRows, int kSharers>
+struct Panels {
+  static constexpr int kPanelCols = kRowBytes / 2, kPanelBytes = kRows * kRowBytes;
+  static constexpr int kBytes = kRows * kCols * 2;
+  static constexpr int kPaddedBytes = ceil_div(kBytes, kSwizzleAlignment) * kSwizzleAlignment;
+  static_assert(kRowBytes == 32 || kRowBytes == 64 || kRowBytes == 128, "a panel is one swizzle wide");
+  static_assert(kCols % kPanelCols == 0 && kRows % (kSharers * kBoxRows) == 0, "a tile is whole boxes");
+  static_assert(kBoxRows % 8 == 0 && kBoxRows <= 256,
+                "a box is whole swizzle patterns, and at most 256 rows");
+
+  // Before the swizzle, which the hardware applies to the address.
+  static TS_DEVICE u32 offset(u32 row, u32 col) {
+    return col / kPanelCols * kPanelBytes + row * kRowBytes + col % kPanelCols * 2;
+  }
+
+  static TS_DEVICE void load(u32 tile, const TensorMap& map, Corner corner, u32 barrier, u32 part,
+                             u16 sharers) {
+#pragma unroll
+    for (int col = 0; col < kCols; col += kPanelCols) {
+#pragma unroll
+      for (int box = 0; box < kRows / kSharers; box += kBoxRows) {
+        const int row = part * (kRows / kSharers) + box;
+        const Corner from{corner.plane, corner.row + row, corner.col + col};
+        if constexpr (kSharers == 1) {
+          load_box(tile + offset(row, col), map, from, barrier);
+        } else {
+          multicast_box(tile + offset(row, col), map, from, barrier, sharers);
+        }
+      }
+    }
+  }
+
+  // wgmma's descriptor of the matrix at `address`. Fields count 16 bytes: the start, the step between
+  // panels (used only if columns run along N), the step between groups of 8 rows, and then the swizzle.
+  // `further` is added after the mask, so that a constant costs one addition.
+  template <bool kAlongN>
+  static TS_DEVICE u64 describe(u32 address, u32 further) {
+    constexpr u32 kPanelStep = kAlongN ? kPanelBytes / 16 : 1, kGroupStep = 8 * kRowBytes / 16;
+    constexpr u32 kSwizzleMode = kRowBytes == 128 ? 1 : kRowBytes == 64 ? 2 : 3;
+    // In a cluster, the high bits of an address hold the block's rank.
+    const u32 low = ((address & 0x3ffff) / 16 | kPanelStep << 16) + further / 16;
+    return u64(kGroupStep | kSwizzleMode << 30) << 32 | low;
+  }
+};
+
+// A block's place in its cluster. Ranks run down the rows first.
+template <class C>
+struct ClusterPlace {
+  static constexpr int kBlocks = C::kClusterM * C::kClusterN;
+  const u32 row = blockIdx.x % C::kClusterM, col = blockIdx.x % kBlocks / C::kClusterM;
+
+  // As masks of ranks.
+  TS_DEVICE u16 same_row() const { return ((1 << kBlocks) - 1) / ((1 << C::kClusterM) - 1) << row; }
+  TS_DEVICE u16 same_col() const { return ((1 << C::kClusterM) - 1) << col * C::kClusterM; }
+};
+
+// One warp's position in the ring. Shared memory holds the stages, the output's boxes, then the barriers.
+template <class C>
+struct Ring {
+  static constexpr int kStages = C::kPrefetch + 1, kBlocks = ClusterPlace<C>::kBlocks;
+  static constexpr int kWarps = C::Tiles::Stage::m * C::Tiles::Stage::n * kWarpsInGroup;  // that multiply
+  static constexpr int kStageBytes = C::TileA::kPaddedBytes + C::TileB::kPaddedBytes;
+  static constexpr int kBoxesAt = kStages * kStageBytes, kBarriersAt = kBoxesAt + C::kStagingBytes;
+  static_assert(C::kSharedBytes >= kSwizzleAlignment + kBarriersAt + 2 * kStages * kBarrierBytes,
+                "the launch gives too little shared memory");
+
+  // CUDA promises dynamic shared memory only 16-byte alignment.
+  const u32 base = (shared_address(dynamic_shared) + kSwizzleAlignment - 1) & ~u32(kSwizzleAlignment - 1);
+  u32 stage = 0, lap = 0;  // only the lap's parity is kept
+
+  TS_DEVICE u32 a() const { return base + stage * kStageBytes; }
+  TS_DEVICE u32 b() const { return a() + C::TileA::kPaddedBytes; }
+  TS_DEVICE u32 full(u32 index) const { return base + kBarriersAt + index * kBarrierBytes; }
+  TS_DEVICE u32 empty(u32 index) const { return full(kStages + index); }
+
+  TS_DEVICE void init_barriers() const {
+#pragma unroll
+    for (int i = 0; i < kStages; ++i) {
+      init_barrier(full(i), 1);
+      init_barrier(empty(i), kWarps * kBlocks);
+    }
+  }
+
+  TS_DEVICE void advance() {
+    if (++stage == kStages) stage = 0, lap ^= 1;
+  }
+
+  TS_DEVICE void wait_until_full() const { wait_for_phase(full(stage), lap); }
+  TS_DEVICE void wait_until_empty() const { wait_for_phase(empty(stage), lap ^ 1); }
+
+  // This warp has read the stage. Lane r tells block r.
+  TS_DEVICE void release(u32 index) const {
+    const u32 lane = threadIdx.x % kWarp;
+    if constexpr (kBlocks == 1) {
+      if (lane == 0) arrive(empty(index));
+    } else {
+      if (lane < kBlocks) arrive_in_block(empty(index), lane);
+    }
+  }
+};
+
+// One whole warp of a block runs this.
+template <class C>
+struct Loader {
+  const TensorMap &a, &b;
+  Ring<C> ring;
+  const ClusterPlace<C> place;
+
+  TS_DEVICE void load(const Work& work, int k) {
+    ring.wait_until_empty();
+    if (elect_one()) {
+      const u32 full = ring.full(ring.stage);
+      // Whole tiles are counted: the zeros beyond an edge, and the parts that other blocks send.
+      arrive_expecting(full, C::TileA::kBytes + C::TileB::kBytes);
+      const Corner in_b = C::kAlongN ? Corner{work.batch, k, work.col} : Corner{work.batch, work.col, k};
+      C::TileA::load(ring.a(), a, {work.batch, work.row, k}, full, place.col, place.same_row());
+      C::TileB::load(ring.b(), b, in_b, full, place.row, place.same_col());
+    }
+    __syncwarp();
+    ring.advance();
+  }
+
+  // A block must not leave while another can still arrive at its barriers, so it waits for the last releases.
+  TS_DEVICE void finish() {
+    if constexpr (Ring<C>::kBlocks > 1) {
+#pragma unroll 1
+      for (int i = 0; i < Ring<C>::kStages; ++i, ring.advance()) ring.wait_until_empty();
+    }
+  }
+};
+
+}  // namespace tilesweep

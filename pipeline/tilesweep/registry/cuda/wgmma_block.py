@@ -1,0 +1,212 @@
+"""One block of the `wgmma` kernel: how its shared memory and registers are divided, and its instruction."""
+
+import math
+from dataclasses import dataclass
+
+from tilesweep.registry.cuda.assemble import cluster_blocks
+from tilesweep.spec.arithmetic import round_up
+from tilesweep.spec.buffers import TensorMapOf
+from tilesweep.spec.problem import Problem
+from tilesweep.spec.settings import Choices
+from tilesweep.spec.target import KIB, MAX_REGISTERS, REGISTERS_PER_SM, WARP, Target
+from tilesweep.spec.tiling import TileSize, TilingScheme
+from tilesweep.spec.types import DType, Layout
+
+WARPGROUP = 4 * WARP
+TMA_UNIT = 16  # bytes, of which every row of an array or a box is a multiple
+FRAGMENT_ROWS = 16  # a warp's share of an instruction's 64
+PRODUCER_REGISTERS = 40
+_WIDEST_SWIZZLE = 128
+_SWIZZLE_ROWS = 8
+_SWIZZLE_ALIGNMENT = _SWIZZLE_ROWS * _WIDEST_SWIZZLE
+_MOST_BOX_ROWS = 256
+_BARRIER_BYTES = 16  # of a stage
+_MOST_TAKEN_REGISTERS = 232
+_OTHER_REGISTERS = 32  # that a multiplying thread needs beside its sums
+_SMS_IN_GPC = 18
+
+
+@dataclass(frozen=True)
+class Panels:
+    """An operand's share of a stage: `Panels` in wgmma_ring.cuh."""
+
+    buffer: str
+    rows: int
+    cols: int
+    row_bytes: int
+    sharers: int
+
+    @property
+    def splits_evenly(self) -> bool:
+        return self.rows % (self.sharers * _SWIZZLE_ROWS) == 0
+
+    @property
+    def box_rows(self) -> int:
+        part = self.rows // self.sharers
+        return next(rows for rows in range(_MOST_BOX_ROWS, 0, -_SWIZZLE_ROWS) if part % rows == 0)
+
+    @property
+    def padded_bytes(self) -> int:
+        return round_up(self.rows * self.cols * 2, _SWIZZLE_ALIGNMENT)
+
+    @property
+    def tensor_map(self) -> TensorMapOf:
+        return TensorMapOf(self.buffer, (1, self.box_rows, self.row_bytes // 2), self.row_bytes)
+
+    @property
+    def cpp_type(self) -> str:
+        return f"Panels<{self.rows}, {self.cols}, {self.row_bytes}, {self.box_rows}, {self.sharers}>"
+
+
+def panels(problem: Problem, tiling: TilingScheme, cluster_m: int, cluster_n: int) -> tuple[Panels, Panels]:
+    """Of `a` and `b`. Blocks side by side share `a`, and blocks one above another share `b`."""
+    rows, cols, depth = (getattr(tiling, f"elements_in_stage_{d}")() for d in "mnk")
+    along_k = math.gcd(2 * depth, _WIDEST_SWIZZLE)
+    a = Panels("a", rows, depth, along_k, cluster_n)
+    if problem.b_layout is Layout.NK:
+        return a, Panels("b", cols, depth, along_k, cluster_m)
+    # An instruction's columns must start where a panel does.
+    return a, Panels("b", depth, cols, math.gcd(2 * tiling.tile_size.n, _WIDEST_SWIZZLE), cluster_m)
+
+
+def box_row_bytes(tiling: TilingScheme, element: DType) -> int:
+    """Of the boxes in which a warp's sums are stored."""
+    return math.gcd(tiling.elements_in_stage_partition_n() * element.itemsize, _WIDEST_SWIZZLE)
+
+
+@dataclass(frozen=True)
+class Block:
+    problem: Problem
+    target: Target
+    choices: Choices
+    element: DType  # that the block stores
+
+    @property
+    def threads(self) -> int:
+        return (self.choices.scheme.workers + bool(self.choices.warp_specialized)) * WARPGROUP
+
+    @property
+    def stages(self) -> int:
+        return (self.choices.prefetch or 0) + 1
+
+    @property
+    def operands(self) -> tuple[Panels, Panels]:
+        choices = self.choices
+        return panels(self.problem, choices.scheme, choices.cluster_m or 1, choices.cluster_n or 1)
+
+    @property
+    def sums(self) -> int:
+        """Of a thread."""
+        return self.choices.scheme.elements_in_stage_partition_mn() // WARPGROUP
+
+    @property
+    def launch_registers(self) -> int:
+        """What the launch bounds allow a thread. With setmaxnreg, ptxas gives it exactly that."""
+        share = REGISTERS_PER_SM // (self.threads * (self.choices.target_blocks or 1))
+        return min(share // 8 * 8, MAX_REGISTERS)
+
+    @property
+    def consumer_registers(self) -> int:
+        """With all that the producer gives up. One more than the block owns, and setmaxnreg never returns."""
+        spare = max(self.launch_registers - PRODUCER_REGISTERS, 0) if self.choices.warp_specialized else 0
+        taken = (self.launch_registers + spare // self.choices.scheme.workers) // 8 * 8
+        return max(min(taken, _MOST_TAKEN_REGISTERS), self.launch_registers)
+
+    @property
+    def spare_registers(self) -> int:
+        return self.consumer_registers - self.sums - _OTHER_REGISTERS
+
+    @property
+    def boxes_in_partition(self) -> int:
+        """That a warp stores for one stage of the output."""
+        row_bytes = self.sums * WARP * self.element.itemsize // FRAGMENT_ROWS
+        return row_bytes // box_row_bytes(self.choices.scheme, self.element)
+
+    @property
+    def boxes(self) -> int:
+        """That a warp has in shared memory: as many as the ring leaves room for, and at least one."""
+        count = self.boxes_in_partition
+        fitting = (n for n in range(count, 1, -1) if count % n == 0 and self.most_stages(n) >= self.stages)
+        return next(fitting, 1)
+
+    def staging_bytes(self, boxes: int) -> int:
+        warps = self.choices.scheme.workers * WARPGROUP // WARP
+        box = FRAGMENT_ROWS * box_row_bytes(self.choices.scheme, self.element)
+        return warps * boxes * box if self.choices.tma_store else 0
+
+    def most_stages(self, boxes: int) -> int:
+        """That fit beside this many boxes a warp."""
+        share = self.target.shared_per_sm // (self.choices.target_blocks or 1) // KIB * KIB - KIB
+        room = min(share, self.target.shared_per_block) - _SWIZZLE_ALIGNMENT - self.staging_bytes(boxes)
+        return room // self._stage_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return _SWIZZLE_ALIGNMENT + self.stages * self._stage_bytes + self.staging_bytes(self.boxes)
+
+    @property
+    def _stage_bytes(self) -> int:
+        return sum(operand.padded_bytes for operand in self.operands) + _BARRIER_BYTES
+
+    def output_map(self, buffer: str) -> TensorMapOf:
+        row_bytes = box_row_bytes(self.choices.scheme, self.element)
+        box = (1, FRAGMENT_ROWS, row_bytes // self.element.itemsize)
+        return TensorMapOf(buffer, box, row_bytes if row_bytes > TMA_UNIT else 0)
+
+    @property
+    def resident_blocks(self) -> int:
+        """On the whole device, in whole clusters.
+
+        A cluster lies within one GPC, whose size differs from chip to chip but is always even. This errs
+        low, since a persistent cluster that has to wait for room doubles the time.
+        """
+        size = cluster_blocks(self.choices)
+        gpcs, rest = divmod(self.target.sms, _SMS_IN_GPC)
+        clusters = gpcs * (_SMS_IN_GPC // size) + rest // size
+        return max(clusters * (self.choices.target_blocks or 1), 1) * size
+
+    @property
+    def register_refusal(self) -> str:
+        """Why the sums do not fit in registers, if they do not."""
+        tiling = self.choices.scheme
+        given = f"with {self.threads} threads and target_blocks={self.choices.target_blocks}"
+        if self.spare_registers < 0:
+            rows, cols = tiling.elements_in_stage_partition_m(), tiling.elements_in_stage_partition_n()
+            most = max(self.consumer_registers - _OTHER_REGISTERS, 0)
+            return (
+                f"a {rows}x{cols} partition keeps {self.sums} sums in each thread's registers, and {given} "
+                f"at most {most} fit; use a smaller partition, fewer partitions or fewer blocks"
+            )
+        # ptxas holds each instruction to the launch's registers, whatever setmaxnreg adds later.
+        widest = (self.launch_registers - _OTHER_REGISTERS) * WARPGROUP // tiling.tile_size.m
+        if tiling.tile_size.n > widest:
+            return (
+                f"{given} a thread starts with {self.launch_registers} registers, too few for one "
+                f"{tiling.tile_size} instruction; tile_size.n can be at most {widest}"
+            )
+        return ""
+
+
+def instruction_struct(name: str, tile: TileSize, dtype: DType, layout: Layout) -> str:
+    """The wrapper of one wgmma instruction, whose text names every register of its sums."""
+    count = tile.m * tile.n // WARPGROUP
+
+    def listed(form: str, between: str) -> str:
+        lines = (range(first, min(first + 8, count)) for first in range(0, count, 8))
+        return between.join(", ".join(form.format(i) for i in line) for line in lines)
+
+    registers = listed("%{}", ', "\n        "')
+    constraints = listed('"+f"(d[{}])', ",\n          ")
+    # After the descriptors: whether to add to d, the signs of a and b, and whether each is transposed.
+    return f"""struct {name} {{
+  static TS_DEVICE void issue(f32* d, u64 a, u64 b, bool accumulate) {{
+    asm volatile(
+        "{{.reg .pred p; setp.ne.u32 p, %{count + 2}, 0;\\n"
+        "wgmma.mma_async.sync.aligned.m{tile.m}n{tile.n}k{tile.k}.f32.{dtype}.{dtype} {{"
+        "{registers}}}, "
+        "%{count}, %{count + 1}, p, 1, 1, 0, {int(layout is Layout.KN)};}}"
+        : {constraints}
+        : "l"(a), "l"(b), "r"(u32(accumulate)));
+  }}
+}};
+"""
