@@ -53,7 +53,7 @@ def _case(name, compiled, launch):
         # Every kernel ends with pointers to those two scratch buffers.
         arguments=lambda make=launch.arguments: (*make(), np.uint64(0), np.uint64(0)),
     )
-    arch = {80: "sm_80", 90: "sm_90a"}[metadata.target.arch]
+    arch = {80: "sm_80", 89: "sm_89", 90: "sm_90a"}[metadata.target.arch]
     ptx, cubin = compiled.asm["ptx"], compiled.asm["cubin"]
     return Case(name=name, entry=metadata.name, arch=arch, ptx=ptx, cubin=cubin, **vars(launch))
 
@@ -171,10 +171,12 @@ def _builders():
             partial(half, b_layout="kn", tile=(128, 128, 64), shape=(144, 144, 272), num_warps=8),
         )
         yield f"{prefix}_chained", partial(_chained_matmul, capability=capability)
-    yield (
-        "sm90_e4m3",
-        partial(_matmul, capability=90, dtype="fp8e4nv", out="fp32", b_layout="nk", tile=(64, 64, 64)),
-    )
+    for capability in (89, 90):
+        fp8 = partial(_matmul, capability=capability, dtype="fp8e4nv", out="fp32", b_layout="nk")
+        yield f"sm{capability}_e4m3", partial(fp8, tile=(64, 64, 64))
+    for layout in ("nk", "kn"):  # each warp has 8 columns, so ldmatrix loads two matrices
+        narrow = partial(_matmul, capability=80, dtype="fp16", out="fp32", tile=(16, 32, 16))
+        yield f"sm80_f16_{layout}_narrow", partial(narrow, b_layout=layout)
     for depth in (16, 32, 64):
         yield (
             f"sm90_tma_f16_bk{depth}",

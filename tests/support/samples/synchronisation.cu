@@ -106,14 +106,26 @@ extern "C" __global__ void volatile_flag(const int* x, int* out) {
 }
 
 // Lanes of one warp contend too, which needs independent thread scheduling.
-extern "C" __global__ void spin_lock(const int* x, int* total, int* lock) {
+template <typename Attempt>
+__device__ void add_under_lock(const int* x, int* total, int* lock, Attempt attempt) {
   if (threadIdx.x % 8 != 0) return;
-  while (atomicCAS(lock, 0, 1) != 0) {
+  while (!attempt(lock)) {
   }
   __threadfence();
   *total += x[global_thread()];
   __threadfence();
   atomicExch(lock, 0);
+}
+
+extern "C" __global__ void spin_lock(const int* x, int* total, int* lock) {
+  add_under_lock(x, total, lock, [](int* word) { return atomicCAS(word, 0, 1) == 0; });
+}
+
+__device__ __noinline__ bool try_lock(int* lock) { return atomicCAS(lock, 0, 1) == 0; }
+
+// As spin_lock, but the waiting loop spans two functions.
+extern "C" __global__ void spin_lock_with_call(const int* x, int* total, int* lock) {
+  add_under_lock(x, total, lock, try_lock);
 }
 
 // One warp produces and one consumes, through named barriers: 1 says full, and 2 empty.

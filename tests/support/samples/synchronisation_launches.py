@@ -42,6 +42,10 @@ def _scan_minus_maximum(x):
     return references.scan(x) - x.max(axis=1, keepdims=True)
 
 
+_LOCKED_SUM = _launch(
+    lambda: (_values(), _zeros(), _zeros()), lambda x, total, _: assert_equal(total, [x[:, ::8].sum()])
+)
+
 LAUNCHES = {
     "histogram": _histogram(5000),
     "histogram_by_match": _histogram(BLOCKS * THREADS - 41),
@@ -59,9 +63,8 @@ LAUNCHES = {
         lambda x, out, *_: assert_equal(out, x.cumsum(axis=0)),
     ),
     "volatile_flag": mapping((BLOCKS,), (64,), lambda: _values()[:, :32].copy(), np.fliplr),
-    "spin_lock": _launch(
-        lambda: (_values(), _zeros(), _zeros()), lambda x, total, _: assert_equal(total, [x[:, ::8].sum()])
-    ),
+    "spin_lock": _LOCKED_SUM,
+    "spin_lock_with_call": _LOCKED_SUM,
     "named_barriers": mapping((1,), (64,), lambda: _values().reshape(-1, 32), np.fliplr, 2 * BLOCKS),
     "half_warps": mapping((BLOCKS,), (64,), lambda: _values().reshape(-1, 16), np.fliplr),
     "adjacent_bytes": mapping(
