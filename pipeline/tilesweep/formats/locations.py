@@ -105,9 +105,8 @@ def _listing(repo: str) -> list[str]:
     try:
         return huggingface_hub.list_repo_files(repo)
     except Exception as error:
-        raise InputError(
-            f"cannot download {_HUB}{repo}: it gave no {_SINGLE} and no list of files ({_first_sentence(error)})"
-        ) from None
+        cause = _first_sentence(error)
+        raise InputError(f"cannot download {_HUB}{repo}: no {_SINGLE}, and no listing ({cause})") from None
 
 
 def _first_sentence(error: Exception) -> str:

@@ -3,7 +3,7 @@
 The arithmetic is the `gguf` package's. It is imported late, because most runs never need it.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -77,7 +77,32 @@ def random_blocks(
     return blocks.reshape(rows, count[1] * fmt.block_bytes)
 
 
-def split_blocks(blocks: Blocks, fmt: WeightFormat) -> Blocks:
+class Fields(NamedTuple):
+    """Blocks taken apart, for repacking. No bit is lost or rounded."""
+
+    codes: NDArray[np.uint8]  # (rows, k), in K order: a byte, or a nibble as stored
+    factors: NDArray[np.float16]  # (rows, blocks, 1) of d; for Q4_K (rows, blocks, 2) of d and dmin
+    groups: NDArray[np.uint8] | None  # Q4_K: (rows, blocks, 8, 2) of each group's 6-bit scale and minimum
+
+
+def fields(blocks: Blocks, fmt: WeightFormat) -> Fields:
+    split = _split(blocks, fmt)
+    rows, count, _ = split.shape
+    k = count * fmt.block_weights
+    if fmt is WeightFormat.Q8_0:
+        return Fields(split[..., 2:].reshape(rows, k), _halves(blocks, fmt)[..., :1], None)
+    # A run of bytes holds that many weights in its low nibbles, and the next as many in its high ones.
+    runs = split[..., None, 2:] if fmt is WeightFormat.Q4_0 else split[..., 16:].reshape(rows, count, 4, 32)
+    codes = np.stack([runs & 15, runs >> 4], axis=-2).reshape(rows, k)
+    if fmt is WeightFormat.Q4_0:
+        return Fields(codes, _halves(blocks, fmt)[..., :1], None)
+    from gguf.quants import Q4_K
+
+    groups = np.stack(Q4_K.get_scale_min(split[..., 4:16].reshape(-1, 12)), axis=-1)
+    return Fields(codes, _halves(blocks, fmt)[..., :2], groups.reshape(rows, count, 8, 2))
+
+
+def _split(blocks: Blocks, fmt: WeightFormat) -> Blocks:
     """As (rows, blocks in a row, block bytes)."""
     rows, row_bytes = blocks.shape
     return np.ascontiguousarray(blocks).reshape(rows, row_bytes // fmt.block_bytes, fmt.block_bytes)
@@ -85,7 +110,7 @@ def split_blocks(blocks: Blocks, fmt: WeightFormat) -> Blocks:
 
 def _halves(blocks: Blocks, fmt: WeightFormat) -> NDArray[np.float16]:
     """Each block as f16: its scale is the first, and for Q4_K the scale of the minima is the second."""
-    return split_blocks(blocks, fmt).view(np.float16)
+    return _split(blocks, fmt).view(np.float16)
 
 
 def _terms(blocks: Blocks, fmt: WeightFormat) -> list[NDArray[np.float64]]:

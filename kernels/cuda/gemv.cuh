@@ -1,0 +1,134 @@
+// GEMV: a few rows of activations against weights that are read once, straight into registers.
+//
+// The speed is that of memory, so what counts is bytes in flight. A lane starts all the loads of a K step
+// before it uses any, and C::kPrefetch further steps wait in a ring of registers.
+#pragma once
+
+#include "gemv_weights.cuh"
+#include "sink.cuh"
+
+namespace tilesweep {
+
+// One thread's walk along K for one stage of the output.
+template <class C, class Weights>
+struct GemvLane {
+  using T = typename C::Tiles;
+  using Worker = GemvWorker<C>;
+  using Activations = typename Weights::Activations;
+  static constexpr int kAhead = C::kPrefetch, kRing = kAhead + 1, kDeep = T::Partition::k;
+  static constexpr Guard kEdge = C::kPredicate ? Guard::kPredicate : Guard::kBranch;
+  // Two tiles of activations take turns, so that a step needs one barrier.
+  static constexpr int kTileBytes = 2 * Activations::kBytes;
+
+  const Worker worker;
+  const Activations activations;
+  const int k_end;
+  Weights weights[Worker::kLoads];
+  typename Weights::Loaded ring[kRing][kDeep][Worker::kLoads];
+  f32 sums[Worker::kSums] = {};
+  u32 tile = 0;
+
+  template <class A, class B>
+  TS_DEVICE GemvLane(A a, B b, const Shape& shape, const Work& work)
+      : activations(a, shape, work), k_end(work.k_end) {
+#pragma unroll
+    for (int j = 0; j < Worker::kLoads; ++j)
+      weights[j] = Weights::at(b, shape, work.batch, work.col + worker.col(j));
+  }
+
+  TS_DEVICE bool is_inside(int k, int more) const { return more < k_end - k - worker.k(); }
+
+  template <Guard kGuard>
+  TS_DEVICE void fetch(int slot, int k, int steps) {
+#pragma unroll
+    for (int d = 0; d < kDeep; ++d) {
+      const int more = steps * T::kStageK + d * T::Tile::k;
+#pragma unroll
+      for (int j = 0; j < Worker::kLoads; ++j)
+        ring[slot][d][j] = weights[j].template load<kGuard>(k + worker.k(), more, is_inside(k, more));
+    }
+  }
+
+  template <Guard kGuard>
+  TS_DEVICE void multiply(int slot, int k) {
+    if constexpr (C::kShared) {
+      tile = Activations::kBytes - tile;
+      activations.stage(dynamic_shared + tile, k);
+      __syncthreads();
+    }
+#pragma unroll
+    for (int d = 0; d < kDeep; ++d) {
+      const int more = d * T::Tile::k;
+      const bool inside = is_inside(k, more);
+      if (kGuard == Guard::kBranch && !inside) break;
+#pragma unroll
+      for (int i = 0; i < T::kWorkerM; ++i) {
+        const auto x = activations.template load<kGuard>(dynamic_shared + tile, i, k, more, inside);
+#pragma unroll
+        for (int j = 0; j < Worker::kLoads; ++j)
+          Weights::accumulate(ring[slot][d][j], x, sums + i * T::kWorkerN + j * C::kColumns);
+      }
+    }
+  }
+
+  // Once round the ring, so that every slot has a constant index and no register is moved.
+  template <Guard kGuard>
+  TS_DEVICE void lap(int k) {
+#pragma unroll
+    for (int slot = 0; slot < kRing; ++slot) {
+      if (kGuard != Guard::kNone && slot > 0 && k + slot * T::kStageK >= k_end) break;
+      fetch<kGuard>((slot + kAhead) % kRing, k, slot + kAhead);
+      multiply<kGuard>(slot, k + slot * T::kStageK);
+    }
+  }
+
+  TS_DEVICE void run(int k) {
+    constexpr int kLap = kRing * T::kStageK, kUnroll = C::kUnroll;
+#pragma unroll
+    for (int slot = 0; slot < kAhead; ++slot) fetch<kEdge>(slot, k, slot);
+#pragma unroll kUnroll
+    for (; k + kLap + kAhead * T::kStageK <= k_end; k += kLap) lap<Guard::kNone>(k);
+#pragma unroll 1
+    for (; k < k_end; k += kLap) lap<kEdge>(k);
+  }
+};
+
+// Operands of the epilogue, which are asked for before the K loop so that they wait in L2 when it ends.
+template <class T>
+struct PerColumn {
+  const T* operand;
+  TS_DEVICE void prefetch(const Shape&, int, int, int col) const { prefetch_l2(operand + col); }
+};
+
+template <class T>
+struct PerElement {
+  const T* operand;
+  TS_DEVICE void prefetch(const Shape& shape, int batch, int row, int col) const {
+    prefetch_l2(operand + (i64(batch) * shape.m + row) * shape.n + col);
+  }
+};
+
+template <class C, class Weights, class A, class B, class Output, class... Operands>
+TS_DEVICE void gemv_kernel(A a, B b, const Shape& shape, const Output& output, Operands... operands) {
+  using T = typename C::Tiles;
+  using Lane = GemvLane<C, Weights>;
+  static_assert(C::kSharedBytes == Lane::kTileBytes + Lane::Worker::kSharedBytes,
+                "the launch and the kernel disagree on shared memory");
+
+  for_each_stage<C>(shape, blockIdx, [&](const Work& work) {
+    if constexpr (sizeof...(Operands) > 0) {
+#pragma unroll 1
+      for (u32 i = threadIdx.x; i < T::kStageM * T::kStageN; i += C::kThreads) {
+        const int row = work.row + i / T::kStageN, col = work.col + i % T::kStageN;
+        if (row < shape.m && col < shape.n) (operands.prefetch(shape, work.batch, row, col), ...);
+      }
+    }
+    Lane lane(a, b, shape, work);
+    lane.run(work.k_begin);
+    lane.worker.write(lane.sums, reinterpret_cast<f32*>(dynamic_shared + Lane::kTileBytes), output, work);
+    // The next stage reuses shared memory.
+    if (C::kSharedBytes > 0 && T::Global::m * T::Global::n * T::Global::k > 1) __syncthreads();
+  });
+}
+
+}  // namespace tilesweep

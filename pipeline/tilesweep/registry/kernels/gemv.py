@@ -1,0 +1,245 @@
+"""`gemv`: a few rows of activations against dense or quantised weights, at the speed of memory.
+
+`gemv_stored` is the same kernel on Q8_0 blocks as a file stores them: the baseline for what repacking gives.
+"""
+
+from dataclasses import replace
+
+from tilesweep.errors import Rejected
+from tilesweep.formats.packings import Planes, StoredBlocks
+from tilesweep.registry.code import KernelCode, Order, Space
+from tilesweep.registry.cuda import rules
+from tilesweep.registry.cuda.assemble import Pass, Product, assemble
+from tilesweep.registry.cuda.codegen import reads, step_operands, writes
+from tilesweep.registry.cuda.gemv_tiling import GROUP, MOST_ROWS, Load, gemv_tiling, is_heavy
+from tilesweep.registry.dyn_kernel import DynKernel, ImplementationQuality
+from tilesweep.spec.arithmetic import ceil_div, round_up
+from tilesweep.spec.buffers import BufferSpec, Role
+from tilesweep.spec.epilogue import Extent
+from tilesweep.spec.load_width import LoadWidth
+from tilesweep.spec.packing import Dense, Packing
+from tilesweep.spec.plan import Plan, Precision
+from tilesweep.spec.problem import Problem, Shape
+from tilesweep.spec.settings import BlockOrder, Choices, Settings
+from tilesweep.spec.target import MAX_GRID, Target
+from tilesweep.spec.tile_map import TileMap
+from tilesweep.spec.types import DType, Layout, WeightFormat
+
+_ACTIVATIONS = (DType.F16, DType.BF16, DType.F32)
+_QUANTISER_THREADS, _QUANTISER_SPAN = 128, 4
+_MOST_LOAD_REGISTERS = 192
+_MOST_PRODUCTS = 2048  # of a load with a row, in the body of the K loop
+
+
+class Gemv(KernelCode):
+    def choose(self, problem: Problem, target: Target, settings: Settings) -> Choices:
+        width = self._load_width(problem, settings)
+        load = self._load(problem, width)
+        tiling = gemv_tiling(problem, target, settings, load)
+        if "schedule.order" not in settings and "schedule.band_width" not in settings:
+            # Blocks that read the same weights run together. With one row of blocks, the orders are alike.
+            several = problem.m > tiling.elements_in_global_partition_m()
+            settings |= {"schedule.order": BlockOrder.COLUMN_MAJOR if several else BlockOrder.ROW_MAJOR}
+        choices = rules.choices_from(
+            settings,
+            problem,
+            tiling,
+            unroll=1,
+            predicate=True,
+            prefetch=int(is_heavy(tiling) and problem.k > tiling.elements_in_stage_k()),
+            shared=False,
+        )
+        blocks = settings.pick("target_blocks", _default_blocks(choices, load))
+        choices = replace(choices, load_width=width, target_blocks=blocks)
+        sums = tiling.elements_in_stage_partition_mn()
+        rules.check_block(target, choices, load.threads(tiling), sums, _shared_bytes(problem, choices, load))
+        _check_step(choices, load)
+        return choices
+
+    def lower(self, order: Order) -> Plan:
+        problem, choices = order.problem, order.choices
+        load = self._load(problem, choices.load_width)
+        weights, b = self._weights(problem)
+        inputs = [("u8", buffer.name) for buffer in order.packings[1].buffers(problem, "b")]
+        if problem.is_quantised:
+            a, inputs = "Int8Pointers{a_values, a_scales}", [("i8", "a_values"), ("f32", "a_scales"), *inputs]
+            granule = Shape(1, 1, problem.weights.block_weights)
+        else:
+            a, inputs = "a", [(problem.dtype, "a"), (problem.dtype, "b")]
+            granule = Shape(1, load.columns, load.span)
+        arguments = ", ".join([a, b, "shape", "output", *_early_operands(order)])
+        product = Product(
+            header="cuda/gemv.cuh",
+            call=f"gemv_kernel<Config, {weights}<Config>>({arguments});",
+            parameters=tuple(reads(*each) for each in inputs),
+            threads=load.threads(choices.scheme),
+            shared_bytes=_shared_bytes(problem, choices, load),
+            granule=granule,
+            stages=(choices.prefetch or 0) + 1,
+            members={"kSpan": load.span, "kColumns": load.columns, "kWeightsAlongK": load.along_k},
+        )
+        return assemble(order, _with_quantiser(product, problem) if problem.is_quantised else product)
+
+    def space(self, problem: Problem, target: Target) -> Space:
+        load = self._load(problem, self._load_width(problem, Settings()))
+        return {
+            "tiling.tile_size.m": [rows for rows in (1, 2, 4, 8) if rows < 2 * problem.m or rows <= 2],
+            "tiling.tile_size.n": (load.columns, 2 * load.columns),
+            "tiling.tile_size.k": [lanes * load.span for lanes in (8, 16, 32, 64, 128)],
+            "tiling.partition_size.m": (1, 2),
+            "tiling.partition_size.n": (1, 2, 4),
+            "tiling.partition_size.k": (1, 2, 4, 8),
+            "tiling.stage_size.m": (1, 2),
+            "tiling.stage_size.n": (1, 2, 4, 8),
+            "load_width": tuple(LoadWidth),
+            "decisions.unroll_loop.factor": (1, 2, 4),
+            "decisions.predicate_branch": (False, True),
+            "decisions.prefetch_memory.distance": (0, 1, 2),
+            "decisions.increase_occupancy.target_blocks": (1, 2, 4, 8),
+            "decisions.switch_to_shared_memory": (False, True),
+            **rules.COMMON_SPACE,
+        }
+
+    def preference(self, problem: Problem, target: Target) -> int:
+        return 500 if problem.m <= MOST_ROWS else -2000  # beyond that, it reads the weights again and again
+
+    def _load_width(self, problem: Problem, settings: Settings) -> LoadWidth | None:
+        if problem.is_quantised:
+            return settings.pick("load_width", LoadWidth.Int4)
+        key = "tiling.tile_size.k" if problem.b_layout is Layout.NK else "tiling.tile_size.n"
+        if problem.b_layout is Layout.KN:  # activations are read one by one, so any k will do
+            problem = problem.with_shape(Shape(1, problem.n, LoadWidth.Int4.bytes_per_thread))
+        return rules.dense_load_width(problem, settings, {key: int(settings[key])} if key in settings else {})
+
+    def _load(self, problem: Problem, width: LoadWidth | None) -> Load:
+        nbytes = width.bytes_per_thread if width else problem.dtype.itemsize
+        words = ceil_div(nbytes, 4)
+        if problem.is_quantised:
+            scales = 4 if problem.weights is WeightFormat.Q4_K else 1
+            return Load(nbytes, Planes(problem.weights).rows_in_byte, nbytes, words + scales)
+        vector = nbytes // problem.dtype.itemsize
+        if problem.b_layout is Layout.NK:
+            return Load(vector, 1, nbytes, words)
+        return Load(1, vector, nbytes, words, along_k=False)
+
+    def _weights(self, problem: Problem) -> tuple[str, str]:
+        """The C++ type that reads the weights, and what it is made from."""
+        if not problem.is_quantised:
+            return "DenseWeights", "b"
+        return (
+            "Q4KWeights" if problem.weights is WeightFormat.Q4_K else "SignedWeights",
+            "Planes{b, b_scales}",
+        )
+
+
+class GemvStored(Gemv):
+    """Four lanes to a block, each with 8 weights from four 2-byte loads."""
+
+    def space(self, problem: Problem, target: Target) -> Space:
+        return {key: values for key, values in super().space(problem, target).items() if key != "load_width"}
+
+    def _load_width(self, problem: Problem, settings: Settings) -> None:
+        if "load_width" in settings:
+            raise Rejected(
+                f"load_width={settings['load_width']} would be misaligned in stored q8_0 blocks, which are 34 "
+                "bytes long; kernel=gemv repacks them"
+            )
+
+    def _load(self, problem: Problem, width: LoadWidth | None) -> Load:
+        return Load(span=8, columns=1, nbytes=8, registers=5)
+
+    def _weights(self, problem: Problem) -> tuple[str, str]:
+        return "StoredQ8Weights", "b"
+
+
+def _default_blocks(choices: Choices, load: Load) -> int:
+    """Left alone, the compiler spends over 200 registers on 8 rows. These fit in 168, which allows 12 warps."""
+    tiling = choices.scheme
+    loads = _loads_in_ring(choices, load)
+    fits = load.columns == 1 and loads <= 8 and 16 < tiling.elements_in_stage_partition_mn() <= 32
+    fits &= tiling.elements_in_stage_partition_m() <= MOST_ROWS and tiling.stage_size.m == 1
+    return 3 if fits and load.threads(tiling) == 128 and not choices.shared else 1
+
+
+def _with_quantiser(product: Product, problem: Problem) -> Product:
+    runs = min(ceil_div(problem.k, _QUANTISER_THREADS * _QUANTISER_SPAN), MAX_GRID[2])
+    quantiser = Pass(
+        "quantise",
+        "cuda/quantise.cuh",
+        f"quantise_kernel<{_QUANTISER_THREADS}, {_QUANTISER_SPAN}>(a, a_values, a_scales, shape);",
+        (reads(problem.dtype, "a"), writes("i8", "a_values"), writes("f32", "a_scales")),
+        _QUANTISER_THREADS,
+        TileMap(rows=1, cols=None, slices=runs),
+    )
+    workspaces = (
+        BufferSpec("a_values", "int8", (problem.batch, problem.m, problem.k), Role.WORKSPACE),
+        BufferSpec("a_scales", "float32", (problem.batch, problem.m, problem.k // GROUP), Role.WORKSPACE),
+    )
+    return replace(
+        product, before=(quantiser,), workspaces=workspaces, precision=Precision(int8_activations=True)
+    )
+
+
+def _early_operands(order: Order) -> list[str]:
+    """What the fused steps will read that no other block has read before."""
+    fused = range(order.fused if order.choices.k_slices == 1 else 0)
+    kinds = {Extent.COL: "PerColumn", Extent.MATRIX: "PerElement"}
+    return [
+        f"{kinds[extent]}<{order.problem.operand_dtype}>{{{name}}}"
+        for name, extent in step_operands(order.problem, fused).items()
+        if extent in kinds
+    ]
+
+
+def _shared_bytes(problem: Problem, choices: Choices, load: Load) -> int:
+    """Two tiles of activations, if they are staged, and the place where the lanes' sums meet."""
+    count = choices.scheme.elements_in_stage_mk() if choices.shared else 0
+    planes = (count, count // GROUP * 4) if problem.is_quantised else (count * problem.dtype.itemsize,)
+    return 2 * sum(round_up(plane, 16) for plane in planes) + load.meeting_bytes(choices.scheme)
+
+
+def _loads_in_ring(choices: Choices, load: Load) -> int:
+    tiling = choices.scheme
+    return load.side_by_side(tiling) * tiling.partition_size.k * ((choices.prefetch or 0) + 1)
+
+
+def _check_step(choices: Choices, load: Load) -> None:
+    tiling = choices.scheme
+    loads = _loads_in_ring(choices, load)
+    if loads * load.registers > _MOST_LOAD_REGISTERS:
+        raise Rejected(
+            f"a lane would keep {loads} loads of weights in its registers, and the most is "
+            f"{_MOST_LOAD_REGISTERS // load.registers}; use a smaller partition_size or a shorter prefetch"
+        )
+    products = loads * tiling.elements_in_stage_partition_m() * (choices.unroll or 1)
+    if products > _MOST_PRODUCTS:
+        raise Rejected(
+            f"the K loop would hold {products} products of a load with a row, and the most is "
+            f"{_MOST_PRODUCTS}; use a smaller partition_size or unroll factor"
+        )
+
+
+def _declare(name: str, code: Gemv, packings: list[tuple[Packing, Packing]]) -> DynKernel:
+    regular, *others = packings
+    kernel = DynKernel.new(name, code, *regular, ImplementationQuality.MANUALLY_OPTIMIZED, mr=MOST_ROWS, nr=4)
+    for pair in others:
+        kernel = kernel.with_packing(*pair)
+    return kernel.with_store(*rules.STORES)
+
+
+_QUANTISED = (WeightFormat.Q8_0, WeightFormat.Q4_0, WeightFormat.Q4_K)
+KERNELS = (
+    _declare(
+        "gemv",
+        Gemv(),
+        [
+            *((Dense(dtype), Planes(weights)) for weights in _QUANTISED for dtype in _ACTIVATIONS),
+            *((Dense(dtype), Dense(dtype, layout)) for layout in Layout for dtype in _ACTIVATIONS),
+        ],
+    ),
+    _declare(
+        "gemv_stored",
+        GemvStored(),
+        [(Dense(dtype), StoredBlocks(WeightFormat.Q8_0)) for dtype in _ACTIVATIONS],
+    ).with_boost(-250),
+)
