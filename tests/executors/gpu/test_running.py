@@ -56,10 +56,12 @@ def test_arguments_are_checked_before_any_launch(machine, rest, message):
 
 @pytest.mark.parametrize("guarded", [True, False])
 def test_one_element_too_far_is_out_of_bounds(guarded):
+    executor = GpuExecutor()
+    executor.guard *= guarded
     with pytest.raises(
         ExecutionFault, match="at byte 20 of out" if guarded else "toy: CUDA error 700"
     ) as caught:
-        GpuExecutor(guarded).run([toy_job("out[4] = 0;"), toy_job("out[5] = 0;")])
+        executor.run([toy_job("out[4] = 0;"), toy_job("out[5] = 0;")])
     assert (caught.value.kind, caught.value.job) == ("out_of_bounds", 1)
 
 

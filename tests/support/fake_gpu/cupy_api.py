@@ -119,7 +119,7 @@ def make_cupy(machine):
 
     class Module:
         def load(self, cubin):
-            assert type(cubin) is bytes and cubin.startswith(b"\x7fELF")
+            assert type(cubin) is bytes
             outside_capture("load")
             self._ptx = machine.ptx_of[cubin]
 

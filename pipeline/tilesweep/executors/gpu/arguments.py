@@ -20,7 +20,8 @@ def value_of(argument: Argument, plan: Plan, addresses: Mapping[str, int]) -> np
     if isinstance(argument, Pointer):
         return np.uint64(0 if argument.buffer is None else addresses[argument.buffer])
     spec = plan.buffer(argument.buffer)
-    return driver.tensor_map(addresses[spec.name], spec.dtype, spec.shape, argument.box, argument.swizzle)
+    shape = argument.shape_over(spec.shape)
+    return driver.tensor_map(addresses[spec.name], spec.dtype, shape, argument.box, argument.swizzle)
 
 
 def by_value(argument: np.generic | bytes) -> NDArray[Any]:

@@ -22,15 +22,12 @@ _ARITHMETIC_HEADROOM = 2.4
 
 
 class GpuExecutor:
-    """After an ExecutionFault, replace the process: CUDA's errors can outlast the kernel that made them.
+    """After an ExecutionFault, replace the process: CUDA's errors can outlast the kernel that made them."""
 
-    With `guarded=False`, `run` makes buffers of exact sizes, so that compute-sanitizer sees stray reads.
-    """
-
-    def __init__(self, guarded: bool = True) -> None:
+    def __init__(self) -> None:
         self.device = Device()
         self.peers = Peers(self.device)
-        self.guard = GUARD_BYTES if guarded else 0
+        self.guard = GUARD_BYTES  # with 0, `run` makes exact buffers, for compute-sanitizer to watch
         self._monitor = Monitor(self.device.gpu.bus_id)
 
     def run(self, jobs: Sequence[Job]) -> "list[tuple[Counters, ...]]":

@@ -1,0 +1,134 @@
+"""The emulator's own test cases on both executors: sample kernels, and PTX from Triton, CUTLASS and CUB."""
+
+import importlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gpu_suite.bench import Bench, NotRun, Section, Wrong
+from gpu_suite.configs import gpu_executor
+from tilesweep.emulator import RawKernel, Struct, TensorMap
+from tilesweep.executors.gpu import driver
+from tilesweep.executors.gpu.arguments import by_value
+from tilesweep.executors.gpu.memory import place
+from tilesweep.executors.timing import device_lock
+from tilesweep.spec.buffers import BufferSpec, Role
+
+Arrays = list[NDArray[Any]]
+_CASE_SECONDS = 30.0  # the driver may have to compile its PTX
+_FEW = ("tree_sum", "softmax", "wmma_f16", "triton_sm90_tma_f16_bk64")
+
+
+def _catalogue() -> dict[str, Any]:
+    tests = str(Path(__file__).parents[3] / "tests")
+    if tests not in sys.path:
+        sys.path.append(tests)
+    return dict(importlib.import_module("support.oracles.catalogue").all_cases())
+
+
+def _arrays(argument: Any) -> Iterator[NDArray[Any]]:
+    if isinstance(argument, np.ndarray):
+        yield argument
+    elif isinstance(argument, TensorMap):
+        yield from _arrays(argument.array)
+    elif isinstance(argument, Struct | tuple):
+        for part in argument.fields.values() if isinstance(argument, Struct) else argument:
+            yield from _arrays(part)
+
+
+def _name(array: Any) -> str:
+    """By address, so that two views of one array share its memory on the device too."""
+    return f"the array at {array.ctypes.data:#x}"
+
+
+def _run_case(name: str, executor: str) -> Arrays:
+    """Every array of the case, as the kernel left it, once the case's own check has passed."""
+    try:
+        case = _catalogue()[name]()
+    except ModuleNotFoundError as error:
+        raise NotRun(f"{error.name} is not installed") from None
+    arguments = case.arguments()
+    if executor == "gpu":
+        _launch(case, arguments)
+    else:
+        RawKernel.from_ptx(case.ptx, case.entry)(case.grid, case.block, arguments, case.shared_bytes)
+    try:
+        case.check(*arguments)
+    except AssertionError as error:
+        raise Wrong(f"on the {executor} executor, {error}") from None
+    return list(_arrays(arguments))
+
+
+def _launch(case: Any, arguments: tuple[Any, ...]) -> None:
+    executor = gpu_executor()
+    device, target = executor.device, executor.device.gpu.target
+    needed = divmod(int(case.arch.strip("sma_")), 10)
+    if needed > target.capability or (case.arch.endswith("a") and needed != target.capability):
+        raise NotRun(f"it is built for {case.arch}")
+    # A cubin runs only on its own generation. On a later one the driver compiles the same PTX.
+    code = case.cubin if needed[0] == target.capability[0] else case.ptx.encode()
+    arrays = {_name(array): array for array in _arrays(arguments)}
+    buffers = [BufferSpec(name, "uint8", (array.nbytes,), Role.OUTPUT) for name, array in arrays.items()]
+
+    def encode(argument: Any) -> np.generic | bytes:
+        if isinstance(argument, np.ndarray):
+            return np.uint64(addresses[_name(argument)])
+        if isinstance(argument, TensorMap):
+            address = addresses[_name(argument.array)]
+            return driver.tensor_map(
+                address, argument.dtype.name, argument.shape, argument.box, argument.swizzle
+            )
+        if isinstance(argument, Struct):
+            data = bytearray(argument.data)
+            for offset, field in argument.fields.items():
+                raw = by_value(encode(field)).tobytes()
+                data[offset : offset + len(raw)] = raw
+            return bytes(data)
+        return np.uint64(0) if argument is None else argument
+
+    with (
+        device_lock(device.gpu.bus_id, exclusive=False),
+        device.faults(case.entry),
+        place(device, buffers, arrays, guard=executor.guard) as placement,
+    ):
+        addresses = placement.addresses()
+        values = [encode(argument) for argument in arguments]
+        device.launcher(case.ptx, code, case.entry, case.grid, case.block, case.shared_bytes, values)()
+        device.synchronize()
+        placement.collect()
+
+
+def _differences(emulated: Arrays, real: Arrays) -> dict[str, Any]:
+    """Both have passed the check. Approximate instructions and the order of atomics may still differ."""
+    pairs = [(a, b) for a, b in zip(emulated, real, strict=True) if a.tobytes() != b.tobytes()]
+    if not pairs:
+        return {"identical": True}
+    with np.errstate(invalid="ignore"):
+        gaps = np.concatenate([np.abs(a.astype(np.float64) - b.astype(np.float64)).ravel() for a, b in pairs])
+    return {"identical": False, "largest_difference": float(gaps[np.isfinite(gaps)].max(initial=0))}
+
+
+def _run(bench: Bench) -> None:
+    names = [name for name in _catalogue() if name in _FEW or not bench.tiny]
+    names.sort(key=lambda name: name.startswith("cutlass"))  # by far the slowest to build
+    rows = [bench.record.add(name) for name in names]
+    emulations = [bench.on_cpu(_run_case, name, "emulator") for name in names]
+    for name, row, emulation in zip(names, rows, emulations, strict=True):
+        with bench.attempt(row):
+            emulated = emulation.result()  # which leaves the build in the cache
+            row |= _differences(
+                emulated, bench.on_device(_run_case, name, bench.executor, limit=_CASE_SECONDS)
+            )
+    compared = [row for row in rows if row["status"] == "ok"]
+    apart = [row["name"] for row in compared if not row["identical"]]
+    line = (
+        f"{len(compared) - len(apart)} bit for bit the same on the emulator and the {bench.executor} executor"
+    )
+    bench.record.summarise(line + (f"; right on both but not the same: {', '.join(apart)}" if apart else ""))
+
+
+SECTIONS = (Section("oracles", 60, 55, _run),)
