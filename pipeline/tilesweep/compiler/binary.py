@@ -30,6 +30,10 @@ class CudaBinary:
     compiler: str
     cached: bool = False
 
+    def files(self) -> dict[str, str | bytes]:
+        """What a run's folder keeps of it."""
+        return {"kernel.ptx": self.ptx, "kernel.cubin": self.cubin, "build.log": self.log}
+
     def resources(self, entry: str) -> Resources:
         symbol = re.escape(self.lowered[entry])
         section = re.search(
@@ -48,6 +52,22 @@ class CudaBinary:
             local_bytes=number("bytes stack frame"),
             static_shared_bytes=number("bytes smem"),
         )
+
+
+@dataclass(frozen=True)
+class HostBinary:
+    """A shared library."""
+
+    library: bytes
+    log: str
+    compiler: str
+    cached: bool = False
+
+    def files(self) -> dict[str, str | bytes]:
+        return {"kernel.so": self.library, "build.log": self.log}
+
+
+Binary = CudaBinary | HostBinary
 
 
 def cached_binary(

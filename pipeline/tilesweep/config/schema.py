@@ -5,7 +5,7 @@ from typing import Any
 
 from hydra.core.config_store import ConfigStore
 
-from tilesweep.registry.catalog import all_kernels
+from tilesweep.registry.catalog import kernel_names
 
 
 @dataclass
@@ -137,5 +137,5 @@ class Config:
 def register() -> None:
     store = ConfigStore.instance()
     store.store(name="tilesweep_schema", node=Config)
-    for kernel in all_kernels():
-        store.store(group="kernel", name=kernel.name, node={"name": kernel.name})
+    for name in kernel_names():
+        store.store(group="kernel", name=name, node={"name": name})

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from tilesweep.compiler.binary import CudaBinary
+from tilesweep.compiler.binary import Binary, CudaBinary, HostBinary
 from tilesweep.spec.plan import Plan
 from tilesweep.spec.tile_map import Region
 
@@ -19,9 +19,19 @@ class Job:
     """A plan with an array for each of its buffers. Outputs and workspaces are updated in place."""
 
     plan: Plan
-    binary: CudaBinary
+    binary: Binary
     arrays: "dict[str, NDArray[Any]]"
     regions: tuple[Region, ...] | None = None  # the emulator runs only the blocks of these; None is all
+
+    @property
+    def cuda_binary(self) -> CudaBinary:
+        assert isinstance(self.binary, CudaBinary)
+        return self.binary
+
+    @property
+    def host_binary(self) -> HostBinary:
+        assert isinstance(self.binary, HostBinary)
+        return self.binary
 
 
 class ExecutionFault(Exception):

@@ -23,8 +23,8 @@ class EmulatorExecutor:
             for index, job in enumerate(jobs):
                 for launch in job.plan.launches[turn : turn + 1]:
                     kind = (
-                        job.binary.ptx,
-                        job.binary.lowered[launch.entry],
+                        job.cuda_binary.ptx,
+                        job.cuda_binary.lowered[launch.entry],
                         launch.block,
                         launch.shared_bytes,
                     )

@@ -20,6 +20,10 @@ def open_executor(name: str) -> Executor:
         from tilesweep.executors.gpu import GpuExecutor
 
         return GpuExecutor()
+    if name == "host":
+        from tilesweep.executors.host import HostExecutor
+
+        return HostExecutor()
     from tilesweep.executors.emulator import EmulatorExecutor
 
     return EmulatorExecutor()

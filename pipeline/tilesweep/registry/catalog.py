@@ -16,8 +16,15 @@ def all_kernels() -> tuple[DynKernel, ...]:
     return tuple(sorted(k for module in modules for k in importlib.import_module(module.name).KERNELS))
 
 
+def kernel_names() -> list[str]:
+    """All that `kernel_named` takes."""
+    return sorted({name for kernel in all_kernels() for name in (kernel.name, kernel.family) if name})
+
+
 def kernel_named(name: str) -> DynKernel:
-    known = {kernel.name: kernel for kernel in all_kernels()}
+    """A family's name gives the best of its variants that this machine runs."""
+    known = kernel_names()
     if name not in known:
         raise InputError(f"kernel={name} is not one of auto, {', '.join(known)}{suggestion(name, known)}")
-    return known[name]
+    variants = [kernel for kernel in all_kernels() if name in (kernel.name, kernel.family)]
+    return min(variants, key=lambda each: (not each.is_supported_here(), each.quality.cost, -each.boost()))

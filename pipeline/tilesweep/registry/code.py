@@ -9,7 +9,7 @@ from tilesweep.spec.packing import Packing
 from tilesweep.spec.plan import Plan
 from tilesweep.spec.problem import Problem
 from tilesweep.spec.settings import Choices, Settings, Value
-from tilesweep.spec.target import Target
+from tilesweep.spec.target import DEFAULT_DEVICE, DEVICES, Target
 
 Space = Mapping[str, Sequence[Value]]
 
@@ -27,6 +27,12 @@ class Order:
 
 
 class KernelCode(ABC):
+    platform = Target.platform
+
+    def usual_target(self) -> Target:
+        """What "here" means for this code when no target is named."""
+        return DEVICES[DEFAULT_DEVICE]
+
     @abstractmethod
     def choose(self, problem: Problem, target: Target, settings: Settings) -> Choices:
         """Fill in what the user left open, or raise Rejected with the numbers and the nearest legal value.

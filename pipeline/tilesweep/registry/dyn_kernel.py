@@ -14,7 +14,7 @@ from tilesweep.spec.packing import Packing
 from tilesweep.spec.plan import Plan
 from tilesweep.spec.problem import Problem, Shape
 from tilesweep.spec.settings import TILING_KEYS, Choices, Settings, as_overrides
-from tilesweep.spec.target import DEFAULT_DEVICE, DEVICES, Target
+from tilesweep.spec.target import Target
 from tilesweep.spec.types import DType
 
 
@@ -50,6 +50,7 @@ class DynKernel:
     requirement: str = ""  # the predicate, in words
     boost: Callable[[], int] = lambda: 0
     fuses: Callable[[Step], bool] = lambda step: True
+    family: str = ""  # a name that means the best of its variants that this machine runs
 
     @classmethod
     def new(
@@ -69,6 +70,9 @@ class DynKernel:
 
     def with_platform_condition(self, predicate: Callable[[Target], bool], requirement: str = "") -> Self:
         return replace(self, supported_predicate=predicate, requirement=requirement)
+
+    def with_family(self, family: str) -> Self:
+        return replace(self, family=family)
 
     def with_boost(self, boost: int | Callable[[], int]) -> Self:
         return replace(self, boost=boost if callable(boost) else lambda: boost)
@@ -95,10 +99,12 @@ class DynKernel:
     def regular_pack_b(self) -> Packing:
         return self.packings[0][1]
 
-    def is_supported_here(self, target: Target = DEVICES[DEFAULT_DEVICE]) -> bool:
-        return self.supported_predicate(target)
+    def is_supported_here(self, target: Target | None = None) -> bool:
+        target = target or self.kernel.usual_target()
+        return target.platform == self.kernel.platform and self.supported_predicate(target)
 
-    def dynamic_boost(self, problem: Problem | None = None, target: Target = DEVICES[DEFAULT_DEVICE]) -> int:
+    def dynamic_boost(self, problem: Problem | None = None, target: Target | None = None) -> int:
+        target = target or self.kernel.usual_target()
         return self.boost() + (self.kernel.preference(problem, target) if problem else 0)
 
     def can_fuse(self, step: Step | str) -> bool:
@@ -109,6 +115,9 @@ class DynKernel:
         settings = settings or Settings()
         if not self.is_supported_here(target):
             needs = f": it needs {self.requirement}" if self.requirement else ""
+            if target.platform != self.kernel.platform:
+                usual = self.kernel.usual_target()
+                needs = f": it is a {usual.platform} kernel; try target={usual.name}"
             raise Rejected(f"{self.name} does not run on {target.name}{needs}")
         packings = self._packings_for(problem)
         if problem.out_dtype not in self.stores:

@@ -33,13 +33,14 @@ def rank(
 ) -> list[Candidate]:
     """Best first, with the kernels that refuse at the end."""
     candidates = []
-    for kernel in all_kernels() if kernels is None else kernels:
+    native = [kernel for kernel in all_kernels() if kernel.kernel.platform == target.platform]
+    for kernel in native if kernels is None else kernels:
         boost = kernel.dynamic_boost(problem, target)
         try:
             candidates.append(Candidate(kernel, boost, kernel.plan(problem, target, settings)))
         except Rejected as refusal:
             candidates.append(Candidate(kernel, boost, None, str(refusal)))
-    return sorted(candidates, key=lambda candidate: (candidate.plan is None, -candidate.score))
+    return sorted(candidates, key=lambda c: (not c.plan, not c.kernel.is_supported_here(target), -c.score))
 
 
 def select(problem: Problem, target: Target, settings: Settings) -> tuple[DynKernel, Plan]:

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, TypeVar
 
-from tilesweep.errors import InputError
+from tilesweep.errors import InputError, Rejected
+from tilesweep.spec.arithmetic import ceil_div
 from tilesweep.spec.load_width import LoadWidth
 from tilesweep.spec.names import Choice, require_count, suggestion
 from tilesweep.spec.tiling import TilingScheme
@@ -63,6 +64,14 @@ class Choices:
         """The tiling, for kernels that always have one."""
         assert self.tiling is not None
         return self.tiling
+
+    def require_busy_slices(self, k: int) -> None:
+        step = self.scheme.elements_in_stage_k()
+        if self.k_slices > (steps := ceil_div(k, step)):
+            raise Rejected(
+                f"k_slices={self.k_slices} would leave slices empty: k={k} is {steps} steps of "
+                f"{step}, so the most is {steps}"
+            )
 
     def flat(self) -> dict[str, Value | None]:
         """Every config key with its value."""

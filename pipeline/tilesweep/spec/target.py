@@ -1,6 +1,7 @@
 """Target: the limits and rates of a device, and the occupancy that follows from them."""
 
 from dataclasses import dataclass
+from typing import ClassVar, Self
 
 from tilesweep.errors import InputError
 from tilesweep.spec.arithmetic import ceil_div, round_up
@@ -16,6 +17,8 @@ MAX_GRID = (2**31 - 1, 65535, 65535)
 
 @dataclass(frozen=True)
 class Target:
+    platform: ClassVar[str] = "cuda"  # a kernel runs only on targets of its own platform
+
     name: str
     capability: tuple[int, int]
     sms: int
@@ -54,6 +57,21 @@ class Target:
         return blocks * round_up(threads, WARP) / self.threads_per_sm
 
 
+@dataclass(frozen=True)
+class Cpu(Target):
+    """The target `host`. `sms` counts its cores. A GPU's other limits and rates are 0: it has none."""
+
+    platform: ClassVar[str] = "host"
+
+    model: str
+    features: tuple[str, ...]  # such as avx2
+    last_cache_bytes: int
+
+    @classmethod
+    def of(cls, model: str, features: tuple[str, ...], cores: int, l2_bytes: int, last_cache: int) -> Self:
+        return cls(cls.platform, (0, 0), cores, 0, 0, 0, 0, l2_bytes, 0, 0, 0, model, features, last_cache)
+
+
 # Limits are NVIDIA's; rates are from data sheets. A GPU that is present is queried instead.
 _DEVICES = (
     # name, capability, SMs, shared KiB an SM and a block, threads and blocks an SM, L2 MiB, then the rates
@@ -77,5 +95,6 @@ DEFAULT_DEVICE = "h100"
 def device(name: str) -> Target:
     word = name.lower().replace(" ", "").replace("_", "").replace("-", "")
     if word not in DEVICES:
-        raise InputError(f"target={name} is not one of auto, {', '.join(DEVICES)}{suggestion(word, DEVICES)}")
+        known = ["auto", Cpu.platform, *DEVICES]
+        raise InputError(f"target={name} is not one of {', '.join(known)}{suggestion(word, known)}")
     return DEVICES[word]

@@ -28,7 +28,7 @@ class Work:
     @classmethod
     def of(cls, device: Device, job: Job) -> "Work":
         def bind(addresses: Mapping[str, int]) -> Run:
-            return in_order(run for _, run in device.steps(job.plan, job.binary, addresses))
+            return in_order(run for _, run in device.steps(job.plan, job.cuda_binary, addresses))
 
         return cls(job.plan.kernel, job.plan.buffers, job.arrays, bind)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tilesweep.errors import Rejected
 from tilesweep.registry.code import Space
-from tilesweep.spec.arithmetic import ceil_div, round_up
+from tilesweep.spec.arithmetic import round_up
 from tilesweep.spec.load_width import LoadWidth
 from tilesweep.spec.problem import Problem, Shape
 from tilesweep.spec.settings import KEY_OF, BlockOrder, Choices, Settings
@@ -42,12 +42,7 @@ def choices_from(settings: Settings, problem: Problem, tiling: TilingScheme, **d
     for name, limit in (("unroll", _MAX_UNROLL), ("prefetch", _MAX_PREFETCH)):
         if (getattr(choices, name) or 0) > limit:
             raise Rejected(f"{KEY_OF[name]}={getattr(choices, name)} is over the limit; the most is {limit}")
-    steps = ceil_div(problem.k, tiling.elements_in_stage_k())
-    if choices.k_slices > steps:
-        raise Rejected(
-            f"k_slices={choices.k_slices} would leave slices empty: k={problem.k} is {steps} steps of "
-            f"{tiling.elements_in_stage_k()}, so the most is {steps}"
-        )
+    choices.require_busy_slices(problem.k)
     return choices
 
 

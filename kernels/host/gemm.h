@@ -1,0 +1,73 @@
+// host_gemm: an f32 register tile over panels of weights. Element (j, k) of a panel is at k * TILE_N + j.
+// Activations are broadcast from where they lie: a tile's rows are a few plain streams.
+#pragma once
+
+#include "walk.h"
+
+enum Weights { IN_PANELS, ALONG_K, ALONG_N };
+
+INLINE i64 panel_bytes(i64 depth) { return depth * TILE_N * sizeof(float); }
+
+typedef float Four __attribute__((vector_size(16), aligned(1)));
+
+// Four K indices of four rows of weights, transposed into a panel.
+INLINE void transpose_four(float* panel, const float* rows, i64 stride) {
+  Four in[4];
+  EACH(j, 4) in[j] = *(const Four*)(rows + j * stride);
+  Four pairs[4];
+  EACH(j, 2) {
+    const Four upper = in[2 * j], lower = in[2 * j + 1];
+    pairs[j] = (Four){upper[0], lower[0], upper[1], lower[1]};
+    pairs[j + 2] = (Four){upper[2], lower[2], upper[3], lower[3]};
+  }
+  EACH(k, 2) {
+    const Four left = pairs[2 * k], right = pairs[2 * k + 1];
+    *(Four*)(panel + 2 * k * TILE_N) = (Four){left[0], left[1], right[0], right[1]};
+    *(Four*)(panel + (2 * k + 1) * TILE_N) = (Four){left[2], left[3], right[2], right[3]};
+  }
+}
+
+// Weights that come unpacked are packed a K step at a time, into the thread's own panels.
+INLINE Panels stage_weights(const Arguments* x, const Box* stage, i64 thread) {
+  if (WEIGHTS == IN_PANELS) return packed_weights(x, stage);
+  const i64 depth = stage->depth, whole = stage->cols / TILE_N * TILE_N;
+  const i64 col_stride = WEIGHTS == ALONG_K ? x->k : 1, k_stride = WEIGHTS == ALONG_K ? 1 : x->n;
+  const float* b = (const float*)x->b + stage->batch * x->n * x->k + stage->col * col_stride + stage->k * k_stride;
+  float* panels = x->panels + thread * x->stage_n * x->stage_k;
+
+  const i64 quick = WEIGHTS == ALONG_K ? depth / 4 * 4 : depth;
+  if (WEIGHTS == ALONG_K) {
+    for (i64 j = 0; j < whole; j += 4)
+      for (i64 k = 0; k < quick; k += 4)
+        transpose_four(panels + (j - j % TILE_N) * depth + k * TILE_N + j % TILE_N, b + j * col_stride + k, col_stride);
+  } else {
+    for (i64 k = 0; k < quick; ++k)
+      for (i64 j = 0; j < whole; j += TILE_N)
+        EACH(v, VECTORS)((Floats*)(panels + j * depth + k * TILE_N))[v] = ((const Floats*)(b + k * k_stride + j))[v];
+  }
+  // What is left: the last few K indices, and a last panel that is filled up with zeros.
+  for (i64 j = 0; j < stage->cols; j += TILE_N)
+    for (i64 k = j < whole ? quick : 0; k < depth; ++k)
+      for (i64 i = 0; i < TILE_N; ++i)
+        panels[j * depth + k * TILE_N + i] = j + i < stage->cols ? b[(j + i) * col_stride + k * k_stride] : 0;
+  return (Panels){(const char*)panels, panel_bytes(depth)};
+}
+
+INLINE void add_outer_product(int rows, const float* a, i64 stride, const Floats* b, Floats sums[TILE_M][VECTORS]) {
+  EACH(r, rows) EACH(v, VECTORS) sums[r][v] += a[r * stride] * b[v];
+}
+
+INLINE void multiply(const Arguments* x, const Box* tile, int rows, const char* panel, Ahead ahead,
+                     Floats sums[TILE_M][VECTORS]) {
+  const i64 stride = x->k;
+  const float* a = x->a + tile->row * stride + tile->k;
+  const Floats* b = (const Floats*)panel;
+  UNROLLED(UNROLL)
+  for (i64 left = tile->depth / TILE_K; left > 0; --left, a += TILE_K, b += TILE_K * VECTORS) {
+    prefetch_lines(&ahead, ceil_div(panel_bytes(TILE_K), LINE_BYTES));
+    EACH(k, TILE_K) add_outer_product(rows, a + k, stride, b + k * VECTORS, sums);
+  }
+  UNROLLED(1)
+  for (i64 left = tile->depth % TILE_K; left > 0; --left, ++a, b += VECTORS)
+    add_outer_product(rows, a, stride, b, sums);
+}

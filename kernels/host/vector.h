@@ -1,0 +1,16 @@
+// Vectors of LANES 32-bit lanes. The compiler maps them to AVX-512, AVX2, SSE2 or NEON.
+#pragma once
+
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(1)));
+typedef int Words __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+
+#define INLINE static inline __attribute__((always_inline))
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLLED(count) PRAGMA(GCC unroll count)
+// A loop over a register tile must vanish, or the tile would live in memory.
+#define EACH(index, count) UNROLLED(64) for (int index = 0; index < (count); ++index)
+
+enum { LINE_BYTES = 64 };
+
+INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
+INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }

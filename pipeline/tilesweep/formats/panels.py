@@ -1,0 +1,113 @@
+"""Weights in panels, as the host kernels read them: `r` rows side by side, so that a vector spans rows."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from tilesweep.spec.arithmetic import ceil_div, round_up
+from tilesweep.spec.buffers import BufferSpec
+from tilesweep.spec.packing import Packing
+from tilesweep.spec.problem import Problem
+from tilesweep.spec.types import DType, WeightFormat
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    Array = NDArray[Any]
+
+_SCALE_BYTES = 2
+
+
+@dataclass(frozen=True)
+class Panels(Packing):
+    """Row x lies in panel x // r, at place x % r of each record. The last panel is filled up with zeros.
+
+    A panel is one record for each block along K, then `end_padding` spare records, rounded up to `alignment`
+    bytes. The padding keeps panels from starting a power of two apart, where they would share cache sets.
+    """
+
+    weights: WeightFormat
+    r: int
+    alignment: int = 64
+    end_padding: int = 1
+
+    @property
+    @abstractmethod
+    def record_bytes(self) -> int: ...
+
+    @abstractmethod
+    def _matching_views(self, rows: "Array", records: "Array") -> "Iterator[tuple[Array, Array]]":
+        """Parts of the rows, (count, blocks, ...), each with its place in the records, (panels, r, blocks, ...)."""
+
+    def panel_stride(self, k: int) -> int:
+        records = k // self.weights.block_weights + self.end_padding
+        return round_up(records * self.record_bytes, self.alignment)
+
+    def buffers(self, problem: Problem, operand: str) -> tuple[BufferSpec, ...]:
+        shape = (problem.batch, ceil_div(problem.n, self.r), self.panel_stride(problem.k))
+        return (BufferSpec(operand, "uint8", shape),)
+
+    def pack(self, rows: "Array", batch: int, first: int, buffers: "list[Array]") -> None:
+        for plain, packed in self._pieces(rows, buffers[0][batch], first):
+            packed[...] = plain
+
+    def unpack(self, buffer: "Array", rows: "Array") -> None:
+        """Fill `rows`, which are as `pack` takes them, from the panels of one batch."""
+        for plain, packed in self._pieces(rows, buffer, 0):
+            plain[...] = packed
+
+    def _pieces(self, rows: "Array", panels: "Array", first: int) -> "Iterator[tuple[Array, Array]]":
+        """Pairs of views of one shape: the rows before the first whole panel, the whole panels, the rest."""
+        blocks = rows.shape[1] * rows.itemsize * self.r // self.record_bytes
+        records = panels[:, : blocks * self.record_bytes].reshape(len(panels), blocks, self.record_bytes)
+        head = min(-first % self.r, len(rows))
+        tail = head + (len(rows) - head) // self.r * self.r
+        for plain, packed in self._matching_views(rows, records):
+            for start, stop in ((0, head), (head, tail), (tail, len(rows))):
+                if start < stop:
+                    panel, place = divmod(first + start, self.r)
+                    part = packed[
+                        panel : panel + ceil_div(stop - start, self.r), place : place + stop - start
+                    ]
+                    yield plain[start:stop].reshape(part.shape), part
+
+
+@dataclass(frozen=True)
+class FloatPanels(Panels):
+    """f32, in either layout: element (x, k) is at k·r + x % r of its panel."""
+
+    @property
+    def record_bytes(self) -> int:
+        return self.r * DType.F32.itemsize
+
+    def accepts(self, problem: Problem, operand: str) -> bool:
+        return operand == "b" and not problem.is_quantised and problem.dtype is DType.F32
+
+    def _matching_views(self, rows: "Array", records: "Array") -> "Iterator[tuple[Array, Array]]":
+        yield rows, records.view("float32").swapaxes(1, 2)
+
+    def __str__(self) -> str:
+        return "f32 panels"
+
+
+@dataclass(frozen=True)
+class BlockPanels(Panels):
+    """Q8_0 or Q4_0. A record has the r f16 scales, then the codes, with each 4-byte word as one element."""
+
+    @property
+    def record_bytes(self) -> int:
+        return self.r * self.weights.block_bytes
+
+    def accepts(self, problem: Problem, operand: str) -> bool:
+        return operand == "b" and problem.weights is self.weights
+
+    def _matching_views(self, rows: "Array", records: "Array") -> "Iterator[tuple[Array, Array]]":
+        stored = rows.reshape(len(rows), records.shape[1], self.weights.block_bytes)
+        scales, codes = records[..., : self.r * _SCALE_BYTES], records[..., self.r * _SCALE_BYTES :]
+        yield stored[..., :_SCALE_BYTES].view("uint16")[..., 0], scales.view("uint16").swapaxes(1, 2)
+        words = codes.view("uint32").reshape(*records.shape[:2], -1, self.r)
+        yield stored[..., _SCALE_BYTES:].view("uint32"), words.transpose(0, 3, 1, 2)
+
+    def __str__(self) -> str:
+        return f"{self.weights} panels"

@@ -1,0 +1,1 @@
+"""What the host kernels share: this CPU, its instruction sets, limits, and lowering to C."""

@@ -1,0 +1,130 @@
+"""From a host kernel's own parts to a whole plan: buffers, launches and the generated C.
+
+An entry is `void entry(const Arguments*, i64 block, i64 thread)`. A launch's grid counts its blocks, and its
+block size is the number of threads that take them. Every launch of a plan gets the same arguments.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from tilesweep.formats.panels import Panels
+from tilesweep.registry.code import Order
+from tilesweep.registry.cuda.assemble import destination, problem_buffers, tile_map
+from tilesweep.registry.host.code import InstructionSet
+from tilesweep.registry.sources import amalgamate, step_call
+from tilesweep.spec.buffers import Argument, BufferSpec, Pointer, Role, Scalar
+from tilesweep.spec.epilogue import Extent, operand_names
+from tilesweep.spec.plan import Launch, Plan, Precision, Program
+from tilesweep.spec.problem import Problem, Shape
+
+_C_TYPES = {"float32": "float", "int32": "int", "int8": "signed char"}
+# A launch that passes over rows once is too short to share, below this many elements.
+_SHARED_FROM_ELEMENTS = 2**16
+
+
+@dataclass(frozen=True)
+class Product:
+    header: str
+    granule: Shape
+    macros: Mapping[str, int | str]
+    precision: Precision = field(default_factory=Precision)
+    workspaces: tuple[BufferSpec, ...] = ()
+    before: str | None = None  # an entry that runs first, with a block for each row of `a`
+
+
+def assemble(order: Order, isa: InstructionSet, product: Product) -> Plan:
+    problem, choices = order.problem, order.choices
+    a, b = order.packings
+    if isinstance(b, Panels):
+        order = replace(order, packings=(a, replace(b, r=choices.scheme.tile_size.n)))
+    buffers = [*problem_buffers(order), *product.workspaces]
+    _, written = destination(order)
+    if written != "out":
+        planes = (choices.k_slices * problem.batch, problem.m, problem.n)
+        buffers.append(BufferSpec(written, "float32", planes, Role.WORKSPACE))
+
+    members: dict[str, Argument] = {_member(spec): Pointer(spec.name) for spec in buffers}
+    members["float* sums"] = Pointer(written)
+    members |= {f"i64 {name}": Scalar("int64", value) for name, value in _sizes(order).items()}
+    arguments, threads = tuple(members.values()), choices.threads or 1
+
+    def over_rows(entry: str, width: int) -> Launch:
+        rows = problem.batch * problem.m
+        shared = threads if rows * width >= _SHARED_FROM_ELEMENTS else 1
+        return Launch(entry, (rows, 1, 1), (shared, 1, 1), 0, arguments)
+
+    tiles = tile_map(choices)
+    before = [over_rows(product.before, problem.k)] if product.before else []
+    main = Launch("tilesweep_multiply", tiles.grid(problem.shape), (threads, 1, 1), 0, arguments, tiles)
+    after = [over_rows("tilesweep_finish", problem.n)] if written != "out" else []
+    launches = (*before, main, *after)
+
+    tile = choices.scheme.tile_size
+    macros = {
+        f"ISA_{isa.name.upper()}": 1,
+        "LANES": isa.lanes,
+        **{"TILE_M": tile.m, "TILE_N": tile.n, "TILE_K": tile.k},
+        "UNROLL": choices.unroll or 1,
+        "PREFETCH": choices.prefetch or 0,
+        "FUSED": int(bool(problem.epilogue) and not after),
+        **product.macros,
+    }
+    source = amalgamate("steps.h") + _generated(problem, macros, list(members)) + amalgamate(product.header)
+    entries = tuple(launch.entry for launch in launches)
+    return Plan(
+        kernel=order.kernel,
+        problem=problem,
+        target=order.target,
+        choices=choices,
+        packings=order.packings,
+        program=Program(source, entries, isa.name, isa.options, compiler="cc", filename="kernel.c"),
+        buffers=tuple(buffers),
+        launches=launches,
+        main=len(before),
+        precision=product.precision,
+        granule=product.granule,
+        stages=1,  # a prefetch is only a hint, so no K step holds state for a later one
+    )
+
+
+def _member(spec: BufferSpec) -> str:
+    element = "char" if spec.name == "b" else _C_TYPES[spec.dtype]
+    return f"{'const ' * (spec.role is Role.INPUT)}{element}* {spec.name}"
+
+
+def _sizes(order: Order) -> dict[str, int]:
+    problem, choices, tiling, b = order.problem, order.choices, order.choices.scheme, order.packings[1]
+    tiles = tile_map(choices)
+    return {
+        **problem.shape._asdict(),
+        "partition_m": tiling.elements_in_stage_partition_m(),
+        "stage_m": tiling.elements_in_stage_m(),
+        "stage_n": tiling.elements_in_stage_n(),
+        "stage_k": tiling.elements_in_stage_k(),
+        "block_m": tiling.elements_in_global_partition_m(),
+        "block_n": tiling.elements_in_global_partition_n(),
+        "block_batches": tiles.batches,
+        "slices": tiles.slices,
+        "band": tiles.band or tiles.tiles(problem.shape)[1],
+        "panel_stride": b.panel_stride(problem.k) if isinstance(b, Panels) else 0,
+    }
+
+
+def _generated(problem: Problem, macros: Mapping[str, int | str], members: list[str]) -> str:
+    index = {Extent.ROW: "row_in_batch", Extent.COL: "col", Extent.MATRIX: "row * x->n + col"}
+    statements = []
+    for place, step in enumerate(problem.epilogue):
+        operands = zip(operand_names(place, step), step.operands, strict=True)
+        values = [f"x->{name}[{index[extent]}]" for name, extent in operands]
+        statements.append(f"  c = {step_call(step, problem.accumulator, 'c', values)};")
+    lines = [
+        "// ---- generated ----",
+        *(f"#define {name} {value}" for name, value in macros.items()),
+        "\ntypedef long long i64;\n\ntypedef struct {",
+        *(f"  {member};" for member in members),
+        "} Arguments;\n",
+        "TS_STEP float apply_steps(const Arguments* x, float c, i64 row_in_batch, i64 row, i64 col) {",
+        *statements,
+        "  return c;\n}\n\n",
+    ]
+    return "\n".join(lines)

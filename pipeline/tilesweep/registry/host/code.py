@@ -1,0 +1,156 @@
+"""The instruction sets, and the choices and limits that all host kernels share."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tilesweep.errors import Rejected
+from tilesweep.registry.code import KernelCode, Space
+from tilesweep.registry.dyn_kernel import DynKernel, ImplementationQuality
+from tilesweep.registry.host.cpu import this_cpu
+from tilesweep.registry.larger_tiles import enlarge
+from tilesweep.spec.arithmetic import ceil_div, round_up
+from tilesweep.spec.packing import Dense, Packing
+from tilesweep.spec.problem import Problem
+from tilesweep.spec.settings import KEY_OF, BlockOrder, Choices, Settings
+from tilesweep.spec.target import Cpu, Target
+from tilesweep.spec.tiling import TilingScheme
+from tilesweep.spec.types import DType
+
+MOST_TILE_ROWS = 16  # walk.h has a case for each count of rows
+_LIMITS = {"unroll": 16, "prefetch": 64, "threads": 1024}
+_MOST_STAGE_BYTES = 2**26  # of either operand in one K step
+_NO_MEANING = {
+    "load_width": "a load is always one whole vector",
+    "predicate": "edge tiles have code of their own, so the K loop has no guards",
+    "target_blocks": "a core runs one block at a time; set schedule.threads",
+    "shared": "a CPU has no shared memory; the stage is what its caches hold",
+    "persistent": "threads always take blocks from a queue",
+    "warp_specialized": "a CPU has no warps",
+    **dict.fromkeys(("cluster_m", "cluster_n"), "a CPU has no clusters of blocks"),
+    "tma_store": "a CPU has no tensor memory accelerator",
+}
+
+COMMON_SPACE: Space = {
+    "tiling.global_partition_size.m": (1, 2),
+    "tiling.global_partition_size.n": (1, 2, 4),
+    "tiling.global_partition_size.batches": (1, 2),
+    "decisions.unroll_loop.factor": (1, 2, 4),
+    "decisions.enable_split_k.k_slices": (1, 2, 4),
+    "schedule.order": tuple(BlockOrder),
+    "schedule.band_width": (2, 4),
+}
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    lanes: int  # of 32 bits, in a vector
+    registers: int
+    quality: ImplementationQuality
+    features: tuple[str, ...] = ()  # as Cpu names them
+    tuning: tuple[str, ...] = ()
+
+    def needing(self, *features: str) -> "InstructionSet":
+        return replace(self, features=(*self.features, *features))
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        return (*(f"-m{feature.replace('fma3', 'fma')}" for feature in self.features), *self.tuning)
+
+    def runs_on(self, target: Target) -> bool:
+        return isinstance(target, Cpu) and set(self.features) <= set(target.features)
+
+
+AVX512 = InstructionSet(
+    "avx512",
+    16,
+    32,
+    ImplementationQuality.MANUALLY_OPTIMIZED,
+    features=("avx512f", "fma3"),
+    tuning=("-mtune=skylake-avx512", "-mprefer-vector-width=512"),
+)
+AVX2 = InstructionSet(
+    "avx2",
+    8,
+    16,
+    ImplementationQuality.TARGET_OPTIMIZED,
+    features=("avx2", "fma3"),
+    tuning=("-mtune=skylake",),
+)
+PORTABLE = InstructionSet("portable", 4, 16, ImplementationQuality.GENERIC)
+
+
+class HostCode(KernelCode):
+    platform = Cpu.platform
+
+    def __init__(self, isa: InstructionSet) -> None:
+        self.isa = isa
+
+    def usual_target(self) -> Target:
+        return this_cpu()
+
+    def declare(self, family: str, weights: list[Packing], mr: int, nr: int) -> DynKernel:
+        isa, a = self.isa, Dense(DType.F32)
+        kernel = DynKernel.new(f"{family}_{isa.name}", self, a, weights[0], isa.quality, mr=mr, nr=nr)
+        requirement = f"a CPU with {', '.join(isa.features)}" if isa.features else "any CPU"
+        kernel = kernel.with_platform_condition(isa.runs_on, requirement).with_family(family)
+        return kernel.with_packings((a, b) for b in weights)
+
+    def choices(
+        self, problem: Problem, settings: Settings, default: TilingScheme, **defaults: Any
+    ) -> Choices:
+        """The user's value, else the default. Raises Rejected for what no host kernel can honour."""
+        for name, why in _NO_MEANING.items():
+            if KEY_OF[name] in settings:
+                raise Rejected(f"{KEY_OF[name]} has no meaning on the host: {why}")
+        # A partition's sums need no registers, so there is no limit on how far it may grow.
+        tiling = enlarge(settings.tiling(default), settings, most_sums=_MOST_STAGE_BYTES)
+        self._check_tiling(tiling)
+
+        banded = KEY_OF["band_width"] in settings
+        order = settings.pick("order", BlockOrder.BANDED if banded else BlockOrder.ROW_MAJOR)
+        band_width = settings.pick("band_width", 4) if order is BlockOrder.BANDED else None
+        defaults = {"k_slices": 1, "larger_m": None, "larger_n": None, **defaults}
+        picked = {name: settings.pick(name, value) for name, value in defaults.items()}
+        for name, limit in _LIMITS.items():
+            if picked[name] > limit:
+                raise Rejected(f"{KEY_OF[name]}={picked[name]} is over the limit; the most is {limit}")
+        choices = replace(Choices(tiling, order=order, band_width=band_width), **picked)
+        choices.require_busy_slices(problem.k)
+        return choices
+
+    def _check_tiling(self, tiling: TilingScheme) -> None:
+        tile, isa = tiling.tile_size, self.isa
+        if tile.n % isa.lanes:
+            raise Rejected(
+                f"tile_size.n={tile.n} is not a whole number of {isa.name} vectors of {isa.lanes}; "
+                f"the next is {round_up(tile.n, isa.lanes)}"
+            )
+        if tile.m > MOST_TILE_ROWS:
+            raise Rejected(f"tile_size.m={tile.m} is over the limit; the most is {MOST_TILE_ROWS}")
+        sums = tile.m * tile.n // isa.lanes
+        if sums > isa.registers - 2:
+            raise Rejected(
+                f"a {tile.m}x{tile.n} tile keeps {sums} vectors of sums, and {isa.name} has room for "
+                f"{isa.registers - 2} beside the operands; use a smaller tile_size"
+            )
+        largest = max(tiling.elements_in_stage_mk(), tiling.elements_in_stage_nk()) * DType.F32.itemsize
+        if largest > _MOST_STAGE_BYTES:
+            raise Rejected(
+                f"one K step of a stage would read {largest} bytes of an operand, and the most is "
+                f"{_MOST_STAGE_BYTES}; use a smaller partition_size or stage_size"
+            )
+
+
+def threads_for(work: int, least_share: int, target: Target, settings: Settings) -> int:
+    """The user's count, else a thread for each core that would get `least_share` of the work."""
+    return settings.pick("threads", max(min(target.sms, work // least_share), 1))
+
+
+def even_part(size: int, most: int) -> int:
+    """The size of equal parts, as few as `most` allows, so that the last is not a sliver."""
+    return ceil_div(size, ceil_div(size, max(most, 1)))
+
+
+def threads_space(target: Target) -> Space:
+    return {"schedule.threads": sorted({1, 2, ceil_div(target.sms, 2), target.sms})}
