@@ -1,6 +1,7 @@
 """CUDA source to PTX and cubin through NVRTC, with no GPU or driver."""
 
 import functools
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -103,6 +104,8 @@ def _compile(
             for entry in entries
         }
         ptx = fetch(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).rstrip(b"\0").decode()
+        # NVRTC puts the working directory before the name, where the file may not be at all.
+        ptx = re.sub(rf'(\.file\s+\d+\s+")[^"]*/(?={re.escape(filename)}")', r"\1", ptx)
         return ptx, fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN), text, lowered
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -33,9 +33,9 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}; see `tilesweep --help`")
 
 
-def hydra_parser() -> argparse.ArgumentParser:
-    """Hydra's own flags. A command adds its own, then parses with `parse_intermixed_args`."""
-    return _Parser(prog="tilesweep", parents=[get_args_parser()], add_help=False)
+def hydra_parser(*more: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    """Hydra's flags and a command's own. `parse_intermixed_args` takes them in any position."""
+    return _Parser(prog="tilesweep", parents=[get_args_parser(), *more], add_help=False)
 
 
 class Composer:

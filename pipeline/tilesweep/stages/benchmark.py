@@ -16,7 +16,7 @@ def benchmark(request: Request, executor: str, plan: Plan, binary: CudaBinary) -
     timeout = timeout_for(executor, request.checks) + request.method.seconds
     found = in_worker(executor, measure_case, case, binary, request.method, timeout=timeout)
     if found.failure:
-        raise StageFailure(Status.WRONG, found.failure, **{"validate.error_ratio": found.error_ratio})
+        raise StageFailure(Status.WRONG, found.failure, error_ratio=found.error_ratio)
     assert found.measurement is not None
     fill = "normal activations, real weights" if request.tensor else str(case.fill)
     found.measurement.conditions["fill"] = fill

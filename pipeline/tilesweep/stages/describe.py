@@ -31,7 +31,7 @@ _SHORT_NAMES = {
 
 def new_result(request: Request, placement: Placement, plan: Plan | None) -> Result:
     """An ok result with no metrics yet. Without a plan it has the settings as they were asked for."""
-    kernel = request.kernel_config() | ({"name": plan.kernel} if plan else {})
+    kernel: dict[str, Any] = request.kernel_config() | ({"name": plan.kernel} if plan else {})
     tensor = request.tensor
     chosen = plan.choices.flat() if plan else {key: request.settings.get(key) for key in KEYS}
     config = {
@@ -43,7 +43,7 @@ def new_result(request: Request, placement: Placement, plan: Plan | None) -> Res
         "executor": placement.executor,
     }
     problem = f"{tensor.name} {request.problem}" if tensor else str(request.problem)
-    words = [kernel.get("entry") or kernel["name"], problem]
+    words = [kernel.get("source") or kernel["name"], problem]
     words += [f"{name}={value}" for name, value in kernel.get("defines", {}).items()]
     words += [f"{_shortened(key)}={str(value).lower()}" for key, value in request.settings.items()]
     return Result(

@@ -14,13 +14,14 @@ _T = TypeVar("_T")
 class StageFailure(Exception):
     """The run's status and reason. `kind` is the fault's, if there was one."""
 
-    def __init__(self, status: Status, reason: str, kind: str = "", **metrics: float) -> None:
+    def __init__(self, status: Status, reason: str, kind: str = "", error_ratio: float | None = None) -> None:
         super().__init__(reason)
-        self.status, self.kind, self.metrics = status, kind, metrics
+        self.status, self.kind = status, kind
+        self.metrics = {} if error_ratio is None else {"validate.error_ratio": error_ratio}
 
 
 def in_worker(executor: str, function: Callable[..., _T], *args: Any, timeout: float, lane: int = 0) -> _T:
-    """Call `function(executor, *args)` in the executor's worker. Whatever the kernel does, the next run is clean."""
+    """Call `function(executor, *args)` in a worker. Whatever the kernel does, the next run starts clean."""
     worker = worker_for(executor, lane)
     try:
         return worker.call(function, executor, *args, timeout=timeout)

@@ -22,7 +22,7 @@ from tilesweep.tracking.result import Result, Status
 
 @dataclass
 class Run:
-    """A request that has been planned. Its result is `rejected` if there is no plan, and else not yet final."""
+    """A planned request. Its result is `rejected` if there is no plan, and else not yet final."""
 
     request: Request
     placement: Placement

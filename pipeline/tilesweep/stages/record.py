@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilesweep.errors import InputError
+from tilesweep.report.html import write_report
 from tilesweep.stages.pipeline import Run, execute
 from tilesweep.tracking.result import FILE_NAME, Result, load_results
 from tilesweep.tracking.tracker import Tracker
@@ -48,20 +49,24 @@ class Archive:
 
     @contextlib.contextmanager
     def sweep(self, folder: Path, overrides: Sequence[str], results: Sequence[Result]) -> Iterator[None]:
-        """The parent run of the jobs run inside, which fill `results`. Cut short, it takes what they saved."""
+        """The parent run of the jobs run inside, which fill `results`. If cut short, it takes their files."""
         tracker = self.tracker
-        if tracker is None:
-            yield
-            return
-        tracker.warm_up()
         shown = [override for override in overrides if not BOOKKEEPING.match(override)]
-        tracker.open_sweep(folder, " ".join(shown) or "defaults", overrides)
+        name = " ".join(shown) or "defaults"
+        if tracker:
+            tracker.warm_up()
+            tracker.open_sweep(folder, name, shown)
         try:
             yield
         except BaseException:
-            tracker.close_sweep(folder, load_results(folder)[0], interrupted=True)
+            if tracker:
+                tracker.close_sweep(folder, load_results(folder)[0], interrupted=True)
             raise
-        tracker.close_sweep(folder, results)
+        if results:
+            with contextlib.suppress(OSError):  # `tilesweep report` can make it later
+                write_report(results, folder / "report.html", title=name)
+        if tracker:
+            tracker.close_sweep(folder, results)
         self.catch_up()
 
     def catch_up(self) -> None:

@@ -61,7 +61,7 @@ def validate(
         timeout = timeout_for(executor, checks)
         found = in_worker(executor, check_cases, seeded, built, checks.full, timeout=timeout, lane=lane)
         if found.failure:
-            raise StageFailure(Status.WRONG, found.failure, **{"validate.error_ratio": found.error_ratio})
+            raise StageFailure(Status.WRONG, found.failure, error_ratio=found.error_ratio)
         findings.append(found)
         return found
 

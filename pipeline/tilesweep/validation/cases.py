@@ -96,7 +96,7 @@ def within_budget(kernel: DynKernel, plan: Plan) -> Case:
 
 
 def sample_regions(plan: Plan) -> tuple[Region, ...] | None:
-    """Regions that whole blocks of every launch cover exactly, or None if the plan does not map its blocks."""
+    """Regions that whole blocks of every launch cover exactly; None if the plan does not map its blocks."""
     maps = [launch.tiles for launch in plan.launches if launch.tiles is not None]
     if len(maps) < len(plan.launches):
         return None

@@ -96,7 +96,7 @@ def _runs(regions: Iterable[Region], axis: str, k: int) -> Iterator[tuple[int, s
 
 def _values(problem: Problem, fill: Fill, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
     if fill is Fill.INTEGERS:  # never 0, which would hide a lost product
-        return np.array([-2, -1, 1, 2], np.float32)[rng.integers(0, 4, shape, np.uint8)]
+        return np.take(np.array([-2, -1, 1, 2], np.float32), rng.integers(0, 4, shape, np.uint8))
     if problem.dtype.is_integer:
         return rng.integers(-128, 128, shape, np.int8)
     return rng.standard_normal(shape, np.float32)

@@ -1,1 +1,1 @@
-"""One module a command, with `main(arguments) -> exit status`. Its docstring starts with its line in --help."""
+"""One module a command, with `main(arguments) -> exit status`. Its docstring opens with its line of help."""

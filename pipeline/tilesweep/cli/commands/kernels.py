@@ -32,7 +32,8 @@ def _list() -> None:
         _detail("weights: " + ", ".join(dict.fromkeys(str(b) for _, b in kernel.packings)))
         _detail("stores: " + ", ".join(kernel.stores))
     print(
-        "custom: your own CUDA source\n\nAdd overrides, such as problem.m=1, to see what kernel=auto takes and why."
+        "custom: your own CUDA source\n\n"
+        "Add overrides, such as problem.m=1, to see what kernel=auto takes and why."
     )
 
 

@@ -95,13 +95,14 @@ class Binder:
         """A box of two sizes makes a 2-D map, over which the batches lie one below another."""
         if not box or min(box) < 1 or max(box) > 256 or swizzle not in (0, 32, 64, 128):
             raise Rejected(
-                f"a tensor map needs a box of sizes from 1 to 256 and a swizzle of 0, 32, 64 or 128, not {list(box)} and {swizzle}"
+                f"a tensor map needs a box of sizes from 1 to 256 "
+                f"and a swizzle of 0, 32, 64 or 128, not {list(box)} and {swizzle}"
             )
         if spec := self.buffers.get(name):
             row_bytes = spec.nbytes // int(np.prod(spec.shape[:-1]))
             if row_bytes % 16:
                 raise Rejected(
-                    f"a tensor map needs rows of whole 16-byte units, and those of {name} are {row_bytes} bytes"
+                    f"a tensor map needs rows in units of 16 bytes, and those of {name} are {row_bytes}"
                 )
         return TensorMapOf(name, box, swizzle)
 

@@ -197,7 +197,7 @@ def _launch(declared: LaunchDeclaration, names: Mapping[str, Number], binder: Bi
         for each, size, limit in zip(expressions, sizes, limits, strict=True):
             if not 1 <= size <= limit:
                 raise Rejected(
-                    f"the {what} size `{each.text}` is {size}{each.given(names)}; it must be from 1 to {limit}"
+                    f"the {what} size `{each.text}` is {size}{each.given(names)}, not from 1 to {limit}"
                 )
         return x, y, z
 

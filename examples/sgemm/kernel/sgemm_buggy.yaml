@@ -1,0 +1,2 @@
+defaults: [sgemm]
+source: sgemm_buggy.cu

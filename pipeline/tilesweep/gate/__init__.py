@@ -1,0 +1,1 @@
+"""Internal: the CI gate. It holds results against a baseline file, and writes the verdicts."""

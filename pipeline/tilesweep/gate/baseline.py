@@ -1,0 +1,65 @@
+"""The baseline file. It is sorted and holds no date or path, so it changes only when a figure does."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from tilesweep.errors import InputError
+from tilesweep.files import write_atomically
+from tilesweep.tracking.result import Result
+
+FORMAT = 1
+_KEPT_PREFIXES = ("build.", "counters.")
+_KEPT_TIMES = ("measured.time_us", "measured.baseline_time_us", "measured.noise")
+# Two times can be compared only if these agree.
+COMPARABLE = ("device", "cache", "fill")
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    target: str
+    metrics: dict[str, float]
+    compiler: str = ""
+    conditions: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, result: Result) -> "Entry":
+        kept = (key for key in result.metrics if key.startswith(_KEPT_PREFIXES) or key in _KEPT_TIMES)
+        return cls(
+            result.name,
+            result.target,
+            {key: _rounded(result.metrics[key]) for key in kept},
+            result.provenance.get("compiler", ""),
+            {key: result.conditions[key] for key in (*COMPARABLE, "baseline") if key in result.conditions},
+        )
+
+
+Baseline = Mapping[str, Entry]  # by fingerprint
+
+
+def save_baseline(path: Path, results: Sequence[Result]) -> None:
+    configs = {result.fingerprint: asdict(Entry.of(result)) for result in results}
+    text = json.dumps({"format": FORMAT, "configs": configs}, indent=2, sort_keys=True, ensure_ascii=False)
+    write_atomically(path, text + "\n")
+
+
+def load_baseline(path: Path) -> Baseline:
+    if not path.is_file():
+        raise InputError(f"there is no baseline {path}; add --update to write it")
+    try:
+        data = json.loads(path.read_text(encoding="utf-8-sig"))
+        version = data["format"]
+        if version == FORMAT:
+            entries = {key: Entry(**entry) for key, entry in data["configs"].items()}
+            for entry in entries.values():
+                entry.metrics.update({key: float(value) for key, value in entry.metrics.items()})
+            return entries
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InputError(f"{path} is not a tilesweep baseline ({type(error).__name__}: {error})") from None
+    raise InputError(f"{path} has format {version}, and this tilesweep reads {FORMAT}")
+
+
+def _rounded(value: float) -> float:
+    return int(value) if value == int(value) else float(f"{value:.6g}")
