@@ -1,0 +1,145 @@
+"""Tests that a kernel gets by being declared: its packings, stores, fused steps and targets."""
+
+import contextlib
+import itertools
+import random
+
+import pytest
+
+from support.enrolment import CUDA_KERNELS, H100, example_problem, label, operand_kinds, steps_for
+from support.kernels import check_shapes, prove
+from tilesweep.errors import Rejected
+from tilesweep.registry.selection import select
+from tilesweep.spec.epilogue import Step
+from tilesweep.spec.problem import Problem, Shape
+from tilesweep.spec.settings import Settings
+from tilesweep.spec.target import DEVICES
+from tilesweep.stages.build import build
+from tilesweep.validation.cases import Case, Fill
+from tilesweep.validation.run import check_cases
+
+STEPS_AT_ONCE = 5
+
+
+def pairwise_cases(kernel):
+    """(kind, store, steps), such that each kind meets every step and store, and each store every step.
+
+    Steps are dealt out in turn, so a chain has at most two that clamp, and those come first.
+    """
+    for turn, kind in enumerate(operand_kinds(kernel)):
+        steps = steps_for(kind)
+        chains = [list(steps[first::STEPS_AT_ONCE]) for first in range(STEPS_AT_ONCE)]
+        for number, chain in enumerate(chains):
+            yield kind, kernel.stores[(turn + number) % len(kernel.stores)], chain
+
+
+def pairs_of(cases):
+    pairs = set()
+    for kind, store, chain in cases:
+        pairs.add((label(kind), store))
+        pairs |= {(other, str(step)) for step in chain for other in (label(kind), store)}
+    return pairs
+
+
+def covering_cases(kernel):
+    """With too few kinds for the stores to rotate through, the pairs that are left get cases of their own."""
+    cases = list(pairwise_cases(kernel))
+    for (kind, _, chain), store in itertools.product(list(cases), kernel.stores):
+        if not pairs_of([(kind, store, chain)]) <= pairs_of(cases):
+            cases.append((kind, store, chain))
+    return cases
+
+
+def small_problem(kernel, kind, **changes):
+    problem = example_problem(kernel, **kind, **changes)
+    return problem.with_shape(Shape(min(problem.m, 35), 48, 256, 2))
+
+
+@pytest.mark.parametrize("kernel", CUDA_KERNELS, ids=str)
+def test_default_config_passes_every_derived_shape(kernel):
+    result = prove(kernel.name, example_problem(kernel, epilogue=["bias", "relu"]))
+    assert result.metrics["validate.shapes"] >= 15
+    assert result.metrics["validate.error_ratio"] <= 1
+    assert not any(key.startswith("measured.") for key in result.metrics)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "kind"),
+    [(kernel, kind) for kernel in CUDA_KERNELS for kind in operand_kinds(kernel)],
+    ids=label,
+)
+def test_every_packing_is_right(kernel, kind):
+    plan = kernel.plan(small_problem(kernel, kind), H100)
+    one_element = plan.granule
+    assert check_shapes(plan, [plan.problem.shape, one_element]).error_ratio <= 1
+
+
+@pytest.mark.parametrize("kernel", CUDA_KERNELS, ids=str)
+def test_the_pairwise_cases_leave_no_pair_out(kernel):
+    everything = [(kind, store, steps_for(kind)) for kind in operand_kinds(kernel) for store in kernel.stores]
+    assert pairs_of(covering_cases(kernel)) == pairs_of(everything)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernel", "kind", "store", "steps"),
+    [(kernel, *case) for kernel in CUDA_KERNELS for case in covering_cases(kernel)],
+    ids=lambda value: label(value) if not isinstance(value, list) else str(Step.parse(value[0])),
+)
+def test_packing_store_and_steps_pairwise(kernel, kind, store, steps):
+    plan = kernel.plan(small_problem(kernel, kind, out_dtype=store, epilogue=steps), H100)
+    assert check_shapes(plan).error_ratio <= 1
+
+
+@pytest.mark.parametrize("kernel", CUDA_KERNELS, ids=str)
+def test_a_refused_step_runs_in_a_separate_launch_with_the_same_result(kernel):
+    problem = small_problem(kernel, {}, epilogue=["bias", "gelu", "residual"])
+    fussy = kernel.with_can_fuse(lambda step: step.operation != "gelu")
+    fused, apart = kernel.plan(problem, H100), fussy.plan(problem, H100)
+    assert len(apart.launches) == len(fused.launches) + 1
+    for plan in (fused, apart):
+        assert not check_cases("emulator", [Case(plan)], build(plan)).failure
+
+
+ONE_DEVICE_AN_ARCHITECTURE = {device.capability: device for device in reversed(DEVICES.values())}.values()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernel", "target"),
+    [
+        (k, target)
+        for k in CUDA_KERNELS
+        for target in ONE_DEVICE_AN_ARCHITECTURE
+        if k.is_supported_here(target)
+    ],
+    ids=lambda value: value.name,
+)
+def test_builds_and_is_right_on_each_target_that_it_claims(kernel, target):
+    problem = example_problem(kernel, target, out_dtype="bf16", epilogue=["bias", "silu"])
+    large = problem.with_shape(Shape(problem.m if problem.m < 8 else 4096, 4096, 4096))
+    assert check_shapes(kernel.plan(large, target), [problem.shape], [Fill.NORMAL]).error_ratio <= 1
+
+
+@pytest.mark.parametrize("target", DEVICES.values(), ids=lambda target: target.name)
+def test_auto_has_a_plan_for_every_problem(target):
+    kinds = {label(kind): kind for kernel in CUDA_KERNELS for kind in operand_kinds(kernel)}.values()
+    shapes = [(1, 1, 1), (2, 4, 3), (9, 33, 130), (1, 14336, 4096), (64, 4099, 4096), (4096, 4096, 4096)]
+    for kind, (m, n, k) in itertools.product(kinds, shapes):
+        problem = Problem.of(m, n, k if kind["weights"] == "dense" else max(k // 256, 1) * 256, **kind)
+        assert select(problem, target, Settings())[1].problem == problem
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("kernel", CUDA_KERNELS, ids=str)
+def test_settings_drawn_together_pass_every_derived_shape(kernel, seed):
+    draw = random.Random(f"{kernel}{seed}")
+    problem = example_problem(kernel, **draw.choice(operand_kinds(kernel)), epilogue=["bias"])
+    space = kernel.kernel.space(problem, H100)
+    for _ in range(500):
+        settings = {key: draw.choice(values) for key, values in space.items() if draw.random() < 0.5}
+        with contextlib.suppress(Rejected):
+            kernel.plan(problem, H100, Settings(settings))
+            break
+    assert prove(kernel.name, problem, settings).config["problem"]["m"] == problem.m

@@ -1,0 +1,73 @@
+"""Test problems and settings, made from nothing but a kernel's declaration."""
+
+import contextlib
+import itertools
+
+from tilesweep.errors import InputError
+from tilesweep.registry.catalog import all_kernels
+from tilesweep.spec.problem import Problem
+from tilesweep.spec.settings import Settings
+from tilesweep.spec.target import DEVICES
+from tilesweep.spec.types import DType, Layout, WeightFormat
+
+H100 = DEVICES["h100"]
+CUDA_KERNELS = [kernel for kernel in all_kernels() if any(map(kernel.is_supported_here, DEVICES.values()))]
+# Ragged, and with few rows or many.
+_SHAPES = ((5, 136, 2048), (150, 136, 512))
+
+FLOAT_STEPS = ("gelu", "silu", {"leaky_relu": 0.25})
+INTEGER_STEPS = (
+    {"shift_left": 2},
+    {"rounding_shift_right": [3, "even"]},
+    {"q_scale": [1518500250, 4, "away"]},
+)
+COMMON_STEPS = (
+    *(
+        {name: operand}
+        for name in ("min", "max", "mul", "add", "sub", "sub_flipped")
+        for operand in (3, "per_row", "per_col")
+    ),
+    *("relu", "add_unicast", "mul_unicast", "add_row_col_products"),
+)
+
+
+def operand_kinds(kernel):
+    """The dtype, weights and b_layout of each problem that one of the kernel's packings takes."""
+    kinds = []
+    for a, b in kernel.packings:
+        for dtype, weights, layout in itertools.product(DType, WeightFormat, Layout):
+            kind = {"dtype": str(dtype), "weights": str(weights), "b_layout": str(layout)}
+            with contextlib.suppress(InputError):
+                problem = Problem.of(8, 256, 256, **kind)
+                if a.accepts(problem, "a") and b.accepts(problem, "b") and kind not in kinds:
+                    kinds.append(kind)
+    return kinds
+
+
+def example_problem(kernel, target=H100, **changes):
+    """A small problem in the kernel's regular packing, of the shape that it likes best."""
+    problems = [Problem.of(*shape, **{**operand_kinds(kernel)[0], **changes}) for shape in _SHAPES]
+    return max(reversed(problems), key=lambda problem: kernel.dynamic_boost(problem, target))
+
+
+def steps_for(kind):
+    return (*COMMON_STEPS, *(INTEGER_STEPS if kind["dtype"] == "i8" else FLOAT_STEPS))
+
+
+def plans_apart_in(kernel, problem, key, target=H100):
+    """Two plans that differ in this setting, the first with its lower value. Others stay put if they can."""
+    default = kernel.plan(problem, target).choices.flat()
+    values = list(kernel.kernel.space(problem, target)[key])
+    pairs = sorted(itertools.pairwise(values), key=lambda pair: default[key] not in pair)
+    larger = problem.with_shape(problem.shape._replace(m=4096, n=4096))
+    for base in (default, {}, kernel.plan(larger, target).choices.flat()):
+        for pair in pairs:
+            with contextlib.suppress(InputError):
+                return [kernel.plan(problem, target, Settings({**base, key: value})) for value in pair]
+    raise AssertionError(f"{kernel} offers {key}, but no two of {values} are legal")
+
+
+def label(value):
+    if isinstance(value, dict):
+        return "-".join(map(label, value.values()))
+    return "+".join(map(str, value)) if isinstance(value, list) else str(value)
