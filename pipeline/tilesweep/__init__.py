@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from tilesweep.api import run, run_all
     from tilesweep.errors import InputError, Rejected, TilesweepError
+    from tilesweep.multiply import PackedWeights, matmul, pack_weights
     from tilesweep.registry.dyn_kernel import DynKernel, ImplementationQuality
     from tilesweep.spec.decisions import CodeGenDecision
     from tilesweep.spec.hints import OptimizationHint
@@ -31,6 +32,7 @@ __all__ = [
     "InputError",
     "LoadWidth",
     "OptimizationHint",
+    "PackedWeights",
     "PartitionSize",
     "Rejected",
     "Result",
@@ -39,6 +41,8 @@ __all__ = [
     "TileSize",
     "TilesweepError",
     "TilingScheme",
+    "matmul",
+    "pack_weights",
     "run",
     "run_all",
 ]
@@ -52,6 +56,7 @@ _HOMES = (
     "spec.hints",
     "tracking.result",
     "registry.dyn_kernel",
+    "multiply",
     "api",
 )
 

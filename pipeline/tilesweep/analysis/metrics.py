@@ -4,6 +4,7 @@ from tilesweep.analysis.constants import SECTOR_BYTES
 from tilesweep.analysis.geometry import Geometry
 from tilesweep.analysis.model import predict
 from tilesweep.analysis.profile import Profile
+from tilesweep.spec.plan import Plan
 
 _TOTALS = (
     *("global_load_requests", "global_load_sectors", "global_load_bytes", "global_load_unique_sectors"),
@@ -15,6 +16,19 @@ _TOTALS = (
 def profile_metrics(profile: Profile) -> dict[str, float]:
     metrics = _build(profile) | _counters(profile) | _plan_and_prediction(profile)
     return {key: float(value) for key, value in metrics.items()}
+
+
+def plan_metrics(plan: Plan) -> dict[str, float]:
+    """Those that need no profile."""
+    tile = {f"plan.block_{d}": getattr(plan.stage, d) for d in "mnk"}
+    return {
+        **(tile if plan.choices.tiling else {}),
+        "plan.threads": plan.main_launch.threads,
+        "plan.blocks": plan.main_launch.blocks,
+        "plan.launches": len(plan.launches),
+        "problem.flops": plan.problem.flops,
+        "problem.bytes": plan.problem.least_bytes,
+    }
 
 
 def _build(profile: Profile) -> dict[str, float]:
@@ -57,15 +71,11 @@ def _plan_and_prediction(profile: Profile) -> dict[str, float]:
     geometry, prediction = Geometry.of(profile), predict(profile)
     tile = {"plan.block_m": geometry.rows, "plan.block_n": geometry.cols, "plan.block_k": geometry.depth}
     return {
+        **plan_metrics(plan),
         **(tile if plan.choices.tiling else {}),
         "plan.stages": plan.stages,
-        "plan.threads": plan.main_launch.threads,
-        "plan.blocks": plan.main_launch.blocks,
-        "plan.launches": len(plan.launches),
         "plan.waves": prediction.main.waves,
         "plan.tail_waste": prediction.main.tail_waste,
-        "problem.flops": problem.flops,
-        "problem.bytes": problem.least_bytes,
         "target.peak_tflops": geometry.peak_tflops,
         "target.peak_gb_per_s": plan.target.gb_per_s,
         "predicted.time_us": prediction.time_us,

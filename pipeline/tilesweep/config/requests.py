@@ -19,6 +19,8 @@ from tilesweep.registry.custom import custom_kernel
 from tilesweep.registry.dyn_kernel import DynKernel
 from tilesweep.spec.names import Choice, require_count
 from tilesweep.spec.settings import KEYS, Settings
+from tilesweep.spec.target import Cpu
+from tilesweep.spec.types import DType
 from tilesweep.stages.record import BOOKKEEPING, Archive
 from tilesweep.stages.request import Checks, Request
 
@@ -29,6 +31,7 @@ class _Executor(Choice):
     AUTO = "auto"
     GPU = "gpu"
     EMULATOR = "emulator"
+    HOST = "host"
 
 
 class _Cache(Choice):
@@ -57,12 +60,17 @@ def read_job(config: DictConfig, hydra: Any) -> Job:
     flat, cwd = flatten(values), Path(hydra.runtime.cwd)
     typed = [str(override) for override in hydra.overrides.task]
     keys_typed = {override.partition("=")[0].lstrip("+") for override in typed}
-    problems, notices = read_problems(values["problem"], cwd, keys_typed)
     kernel = _kernel(values["kernel"], hydra, keys_typed)
+    target, executor = values["target"].strip().lower(), str(_Executor.parse(values["executor"], "executor"))
+    if target == "auto" and Cpu.platform in (executor, kernel and kernel.kernel.platform):
+        target = Cpu.platform
+    if target == Cpu.platform:  # its kernels work in f32, and a tensor in a narrower float is widened
+        values["problem"]["dtype"] = values["problem"]["dtype"] or DType.F32
+    problems, notices = read_problems(values["problem"], cwd, keys_typed)
     settings = Settings({key: flat[key] for key in KEYS if str(flat[key]).lower() != "auto"})
     shared = {
-        "target": values["target"].strip().lower(),
-        "executor": str(_Executor.parse(values["executor"], "executor")),
+        "target": target,
+        "executor": executor,
         "checks": _checks(values["validate"]),
         "method": _method(values["benchmark"]),
     }

@@ -2,10 +2,10 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tilesweep.errors import Rejected
 from tilesweep.registry.code import KernelCode, Order
@@ -16,6 +16,9 @@ from tilesweep.spec.problem import Problem, Shape
 from tilesweep.spec.settings import TILING_KEYS, Choices, Settings, as_overrides
 from tilesweep.spec.target import Target
 from tilesweep.spec.types import DType
+
+if TYPE_CHECKING:
+    from tilesweep.multiply import Matmul
 
 
 class ImplementationQuality(Enum):
@@ -109,6 +112,12 @@ class DynKernel:
 
     def can_fuse(self, step: Step | str) -> bool:
         return self.fuses(Step.parse(step))
+
+    def mmm(self, settings: Mapping[str, Any] | None = None) -> "Matmul":
+        """A callable like `tilesweep.matmul` that always uses this kernel."""
+        from tilesweep.multiply import Matmul
+
+        return Matmul(self, settings)
 
     def plan(self, problem: Problem, target: Target, settings: Settings | None = None) -> Plan:
         """Raises Rejected, with the reason, if this kernel cannot honour the problem or any setting."""

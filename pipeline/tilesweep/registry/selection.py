@@ -1,6 +1,6 @@
 """Choosing a kernel for a problem, in a way that can be explained."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tilesweep.errors import Rejected
@@ -33,8 +33,7 @@ def rank(
 ) -> list[Candidate]:
     """Best first, with the kernels that refuse at the end."""
     candidates = []
-    native = [kernel for kernel in all_kernels() if kernel.kernel.platform == target.platform]
-    for kernel in native if kernels is None else kernels:
+    for kernel in all_kernels() if kernels is None else kernels:
         boost = kernel.dynamic_boost(problem, target)
         try:
             candidates.append(Candidate(kernel, boost, kernel.plan(problem, target, settings)))
@@ -43,11 +42,13 @@ def rank(
     return sorted(candidates, key=lambda c: (not c.plan, not c.kernel.is_supported_here(target), -c.score))
 
 
-def select(problem: Problem, target: Target, settings: Settings) -> tuple[DynKernel, Plan]:
-    candidates = rank(problem, target, settings)
+def select(
+    problem: Problem, target: Target, settings: Settings, kernels: Sequence[DynKernel] | None = None
+) -> tuple[DynKernel, Plan]:
+    candidates = rank(problem, target, settings, kernels)
     if candidates[0].plan is not None:
         return candidates[0].kernel, candidates[0].plan
     # The useful reason comes from the kernel that would have run, had the user set nothing.
-    usual = rank(problem, target, Settings())[0]
+    usual = rank(problem, target, Settings(), kernels)[0]
     refusal = next(candidate.refusal for candidate in candidates if candidate.kernel == usual.kernel)
     raise Rejected(f"no kernel takes this config; {refusal}")

@@ -1,6 +1,6 @@
 """Stage 4: time a validated plan on hardware."""
 
-from tilesweep.compiler.binary import CudaBinary
+from tilesweep.compiler.binary import Binary
 from tilesweep.executors.base import Measurement
 from tilesweep.spec.plan import Plan
 from tilesweep.stages.failure import StageFailure, in_worker
@@ -11,7 +11,7 @@ from tilesweep.validation.cases import Case
 from tilesweep.validation.run import measure_case
 
 
-def benchmark(request: Request, executor: str, plan: Plan, binary: CudaBinary) -> Measurement:
+def benchmark(request: Request, executor: str, plan: Plan, binary: Binary) -> Measurement:
     case = Case(plan, tensor=request.tensor, seed=request.checks.seed)
     timeout = timeout_for(executor, request.checks) + request.method.seconds
     found = in_worker(executor, measure_case, case, binary, request.method, timeout=timeout)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tilesweep.compiler import nvcc, nvrtc
-from tilesweep.compiler.binary import CudaBinary
+from tilesweep.compiler import cc, nvcc, nvrtc
+from tilesweep.compiler.binary import Binary, CudaBinary
 from tilesweep.emulator import parameters
 from tilesweep.errors import Rejected
 from tilesweep.spec.buffers import Argument, Pointer, Scalar
@@ -18,7 +18,14 @@ def compile_program(program: Program) -> CudaBinary:
     )
 
 
-def build(plan: Plan) -> CudaBinary:
+def build(plan: Plan) -> Binary:
+    program = plan.program
+    if program.compiler == "cc":
+        return cc.compile_c(program.source, program.options, program.filename)
+    return build_cuda(plan)
+
+
+def build_cuda(plan: Plan) -> CudaBinary:
     binary = compile_program(plan.program)
     for launch in plan.launches:
         _check_resources(plan, launch, binary)

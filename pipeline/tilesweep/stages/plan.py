@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from tilesweep.errors import InputError
 from tilesweep.executors.probe import probe
 from tilesweep.registry.dyn_kernel import DynKernel
+from tilesweep.registry.host.cpu import this_cpu
 from tilesweep.registry.selection import select
 from tilesweep.spec.plan import Plan
-from tilesweep.spec.target import DEFAULT_DEVICE, Target, device
+from tilesweep.spec.target import DEFAULT_DEVICE, Cpu, Target, device
 from tilesweep.stages.request import Request
 
 
@@ -21,8 +22,17 @@ class Placement:
     def measures(self) -> bool:
         return self.executor != "emulator"
 
+    @property
+    def emulates(self) -> bool:
+        """Whether there is PTX, and so the emulator's checks, counters and a predicted time."""
+        return self.target.platform == Target.platform
+
 
 def place(target: str, executor: str) -> Placement:
+    if Cpu.platform in (target, executor):
+        if {target, executor} - {Cpu.platform, "auto"}:
+            raise InputError(f"executor={executor} cannot run target={target}; only the host runs the host")
+        return Placement(this_cpu(), Cpu.platform)
     named = None if target == "auto" else device(target)
     if named and executor == "emulator":
         return _emulated(named, "executor=emulator")

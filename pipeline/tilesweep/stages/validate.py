@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from tilesweep.analysis.profile import LaunchProfile, Profile
-from tilesweep.compiler.binary import CudaBinary
+from tilesweep.compiler.binary import Binary, CudaBinary
 from tilesweep.errors import InputError, Rejected
 from tilesweep.executors.opening import worker_for
 from tilesweep.registry.dyn_kernel import DynKernel
@@ -19,6 +20,9 @@ from tilesweep.tracking.result import Status
 from tilesweep.validation.cases import Case, Fill, derived_cases, within_budget, work_ratio
 from tilesweep.validation.run import Findings, check_cases, compares_everything
 
+if TYPE_CHECKING:
+    from tilesweep.emulator import Counters
+
 # Seconds. The emulator has its own step limit, which stops an endless kernel long before this.
 _EMULATOR_TIMEOUT = 900.0
 _HARDWARE_TIMEOUT = 120.0
@@ -28,7 +32,7 @@ _LANES = 2
 
 @dataclass
 class Validation:
-    profile: Profile
+    profile: Profile | None  # None on the host, which has nothing to count or predict from
     metrics: dict[str, float]
     coverage: str
     warnings: list[str] = field(default_factory=list)
@@ -36,7 +40,7 @@ class Validation:
 
 def start_workers(placement: Placement) -> None:
     """So that their imports overlap the build."""
-    for lane in range(_LANES):
+    for lane in range(_LANES if placement.emulates else 0):
         worker_for("emulator", lane).start(preload=check_cases.__module__)
     worker_for(placement.executor).start(preload=check_cases.__module__)
 
@@ -47,7 +51,7 @@ def timeout_for(executor: str, checks: Checks) -> float:
 
 
 def validate(
-    request: Request, placement: Placement, kernel: DynKernel, plan: Plan, binary: CudaBinary
+    request: Request, placement: Placement, kernel: DynKernel, plan: Plan, binary: Binary
 ) -> Validation:
     checks = request.checks
     derived = derived_cases(kernel, plan)
@@ -56,7 +60,7 @@ def validate(
     covered: list[str] = []
     warnings: list[str] = []
 
-    def run(executor: str, cases: Sequence[Case], lane: int = 0, built: CudaBinary = binary) -> Findings:
+    def run(executor: str, cases: Sequence[Case], lane: int = 0, built: Binary = binary) -> Findings:
         seeded = [replace(case, seed=checks.seed) for case in cases]
         timeout = timeout_for(executor, checks)
         found = in_worker(executor, check_cases, seeded, built, checks.full, timeout=timeout, lane=lane)
@@ -68,9 +72,7 @@ def validate(
     def emulated(each: Plan) -> Case:
         return Case(each) if checks.full and not placement.measures else within_budget(kernel, each)
 
-    own = replace(emulated(plan), tensor=request.tensor)
-    counted = None
-    try:
+    def emulate(own: Case) -> "tuple[Counters, ...]":
         # Both lanes finish before either failure is raised, and a small shape's is the easier to read.
         with ThreadPoolExecutor(1) as beside:
             large = beside.submit(run, "emulator", [own, *_exact_twin(own)], 1)
@@ -79,10 +81,16 @@ def validate(
             except KeyboardInterrupt:
                 worker_for("emulator", 1).stop()
                 raise
-        counted = large.result().counters[0]
+        counters = large.result().counters[0]
         for each in further:
             run("emulator", [emulated(each)], built=build(each))
         covered.append(f"emulator: {len(derived) + len(further)} other shapes, and {_describe(plan, own)}")
+        return counters
+
+    own = replace(emulated(plan), tensor=request.tensor)
+    counted = None
+    try:
+        counted = emulate(own) if placement.emulates else None
     except StageFailure as failure:
         if failure.kind != "unsupported" or not placement.measures:
             raise
@@ -103,6 +111,8 @@ def validate(
     for loss in (found.format_loss for found in findings if found.format_loss is not None):
         metrics["validate.format_loss"] = loss
 
+    if not isinstance(binary, CudaBinary):
+        return Validation(None, metrics, "; ".join(covered), warnings)
     launches = []
     for index, launch in enumerate(plan.launches):
         counters = counted[index] if counted else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tilesweep.compiler.binary import CudaBinary
+from tilesweep.compiler.binary import Binary
 from tilesweep.executors.base import Job
 from tilesweep.formats import quantised
 from tilesweep.spec.buffers import Role
@@ -58,9 +58,7 @@ def make_inputs(case: Case) -> Inputs:
     return inputs
 
 
-def make_job(
-    plan: Plan, binary: CudaBinary, inputs: Inputs, regions: tuple[Region, ...] | None = None
-) -> Job:
+def make_job(plan: Plan, binary: Binary, inputs: Inputs, regions: tuple[Region, ...] | None = None) -> Job:
     """Pack the inputs into buffers of exact size, and poison whatever the kernel must write."""
     problem = plan.problem
     covered = regions or (Region.whole(problem.shape),)

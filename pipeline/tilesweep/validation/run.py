@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from tilesweep.compiler.binary import CudaBinary
+from tilesweep.compiler.binary import Binary
 from tilesweep.executors.base import ExecutionFault, HardwareExecutor, Job, Measurement, Method
 from tilesweep.executors.opening import open_executor
 from tilesweep.spec.problem import Shape
@@ -32,7 +32,7 @@ class Findings:
     measurement: Measurement | None = None
 
 
-def check_cases(executor: str, cases: Sequence[Case], binary: CudaBinary, full: bool = False) -> Findings:
+def check_cases(executor: str, cases: Sequence[Case], binary: Binary, full: bool = False) -> Findings:
     """Raises ExecutionFault, with the case named, if a kernel does something illegal."""
     inputs = [make_inputs(case) for case in cases]
     jobs = [make_job(case.plan, binary, data, case.regions) for case, data in zip(cases, inputs, strict=True)]
@@ -50,7 +50,7 @@ def check_cases(executor: str, cases: Sequence[Case], binary: CudaBinary, full: 
     return findings
 
 
-def measure_case(executor: str, case: Case, binary: CudaBinary, method: Method) -> Findings:
+def measure_case(executor: str, case: Case, binary: Binary, method: Method) -> Findings:
     """Time a case that has passed, then check it again: state left by one launch can spoil the next."""
     inputs = make_inputs(case)
     job = make_job(case.plan, binary, inputs)

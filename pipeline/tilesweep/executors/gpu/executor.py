@@ -40,7 +40,7 @@ class GpuExecutor:
     def _run(self, job: Job, index: int) -> None:
         device, plan = self.device, job.plan
         with device.faults(job=index), place(device, plan.buffers, job.arrays, 1, self.guard) as placement:
-            for name, run in device.steps(plan, job.binary, placement.addresses()):
+            for name, run in device.steps(plan, job.cuda_binary, placement.addresses()):
                 with device.faults(name, index):
                     run()
                     device.synchronize()  # a fault shows only now, and would be blamed on a later launch
