@@ -22,7 +22,7 @@ class Constants:
     sm_bytes: float = 64.0  # the most that one SM reads from L2 in a cycle
     l2_share: float = 0.5  # of L2's capacity that holds operands for reuse
     # Delays.
-    launch_us: float = 1.5  # between two kernels of a CUDA graph
+    launch_us: float = 1.0  # between two kernels of a CUDA graph
     dram_latency_us: float = 0.6
     l2_latency_us: float = 0.25
     barrier_cycles: float = 40.0  # a block idles this long at each K step that ends in a barrier

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from tilesweep.analysis import traffic
 from tilesweep.analysis.constants import LINE_BYTES, SECTOR_BYTES, Constants, fma_lanes, tensor_speed
-from tilesweep.analysis.geometry import Geometry, Pipe
+from tilesweep.analysis.geometry import LONE_BARRIERS, WARP_MMA_PRODUCTS, Geometry, Pipe, barriers_per_warp
 from tilesweep.analysis.profile import LaunchProfile, Profile
 from tilesweep.spec.arithmetic import ceil_div
 from tilesweep.spec.target import WARP, Target
@@ -14,7 +14,6 @@ from tilesweep.spec.types import Layout
 if TYPE_CHECKING:
     from tilesweep.emulator import Counters
 
-_WARP_MMA_PRODUCTS = 16 * 8 * 16  # of one f16 instruction
 _WIDEST_LOAD = 16
 
 
@@ -58,13 +57,16 @@ def planned(profile: Profile, launch: LaunchProfile, constants: Constants) -> De
     moved = traffic.product_traffic(geometry, together, constants)
     loads, shared_accesses, l1_cycles = _operand_path(geometry)
     instructions, math_cycles = _arithmetic(geometry)
-    warp_steps = geometry.pieces * geometry.steps * geometry.warps
+    warp_steps = geometry.pieces * geometry.steps * launch.warps / launch.launch.blocks
     guards = constants.branch_slots if choices.predicate is False else 0
     unroll = choices.unroll or 1
     slots = loads * (1 + constants.address_slots + guards) + shared_accesses + instructions
     slots += warp_steps * constants.loop_slots / unroll
     # Without a barrier between them, the loads of an unrolled trip all start before the first is used.
-    batched = 1 if geometry.stages_weights else unroll
+    batched: float = 1 if geometry.stages_weights else unroll
+    distance = plan.stages - 1 if choices.tiling else choices.prefetch or 0
+    if choices.tiling is None and not geometry.shared:  # the compiler batches a plain loop's loads anyway
+        batched = max(batched, constants.loads_in_flight / 2)
     return Demand(
         *moved,
         l1_cycles=l1_cycles + plan.problem.batch * plan.problem.m * plan.problem.n * 4 / LINE_BYTES,
@@ -72,16 +74,15 @@ def planned(profile: Profile, launch: LaunchProfile, constants: Constants) -> De
         math_cycles=math_cycles,
         tensor_flops=geometry.padded_flops if geometry.pipe is Pipe.TENSOR else 0,
         pieces=ceil_div(geometry.pieces, launch.launch.blocks),
-        steps=max(geometry.steps / batched - 1, 0) / (1 if choices.tiling else constants.loads_in_flight),
-        ahead=(plan.stages - 1) / batched,
+        steps=max(geometry.steps / batched - 1, 0),
+        ahead=distance / batched,
         barriers=geometry.stages_weights and not choices.warp_specialized,
     )
 
 
 def with_spills(demand: Demand, launch: LaunchProfile) -> Demand:
     """Spills come after the PTX, so no counter has them. Each word is taken to be reloaded every step."""
-    warps = launch.launch.blocks * ceil_div(launch.launch.threads, WARP)
-    accesses = launch.resources.spill_bytes / 4 * warps * demand.pieces * (demand.steps + 2)
+    accesses = launch.resources.spill_bytes / 4 * launch.warps * demand.pieces * (demand.steps + 2)
     return replace(demand, l1_cycles=demand.l1_cycles + accesses, issue_slots=demand.issue_slots + accesses)
 
 
@@ -95,7 +96,7 @@ def _demand(profile: Profile, launch: LaunchProfile, constants: Constants) -> De
         "move": constants.move_slots,
         "branch": constants.branch_slots,
     }
-    math_cycles = (mix.get("float", 0) * WARP / fma_lanes(target) + mix.get("dot", 0) / 2) * scale
+    math_cycles = (mix["float"] * WARP / fma_lanes(target) + mix["dot"] / 2) * scale
     l1_cycles = (counters.shared_wavefronts + _l1_cycles(counters) + counters.local_accesses) * scale
     geometry = Geometry.of(profile)
     if launch is profile.main and geometry.warpgroup_mma:  # reads shared memory with no load to count
@@ -115,19 +116,19 @@ def _with_counted_course(
     demand: Demand, launch: LaunchProfile, counters: "Counters", constants: Constants
 ) -> Demand:
     """With no tiling to go by, the counters also give the traffic and the number of steps."""
-    warps = launch.launch.blocks * ceil_div(launch.launch.threads, WARP) / launch.scale
-    barriers = counters.mix.get("barrier", 0) / warps
-    loads = counters.global_load_requests / warps
-    copies = counters.mix.get("async_copy", 0) > 0
+    barriers = barriers_per_warp(launch)
+    staged = barriers > LONE_BARRIERS
+    loads = counters.global_load_requests * launch.scale / launch.warps
+    copies = counters.mix["async_copy"] > 0
     # A plain tiled loop has two barriers a step; a pipelined one has one.
-    steps = barriers / (1 if copies else 2) if barriers > 2 else loads / constants.loads_in_flight
+    steps = barriers / (1 if copies else 2) if staged else loads / constants.loads_in_flight
     sectors = (counters.global_load_unique_sectors + counters.global_store_sectors) * launch.scale
     return replace(
         demand,
         l2_bytes=max(sectors * SECTOR_BYTES, demand.dram_bytes),
         steps=max(steps - 1, 0),
         ahead=max(demand.ahead, float(copies)),
-        barriers=barriers > 2,
+        barriers=staged,
     )
 
 
@@ -135,10 +136,12 @@ def _l1_cycles(counters: "Counters") -> float:
     """L1 serves one line a cycle. The emptier a request's sectors, the fewer of them share a line."""
 
     def cycles(requests: int, sectors: int, useful: int) -> float:
-        in_line = max(useful / max(sectors, 1) * LINE_BYTES / SECTOR_BYTES**2, 1)
+        in_line = max((useful / max(sectors * SECTOR_BYTES, 1)) ** 2 * LINE_BYTES / SECTOR_BYTES, 1)
         return max(requests, sectors / in_line)
 
     loads = cycles(counters.global_load_requests, counters.global_load_sectors, counters.global_load_bytes)
+    # An asynchronous copy passes once, as the write to shared memory that is already counted.
+    loads *= counters.mix["global_load"] / max(counters.mix["global_load"] + counters.mix["async_copy"], 1)
     return loads + cycles(
         counters.global_store_requests, counters.global_store_sectors, counters.global_store_bytes
     )
@@ -150,7 +153,7 @@ def _arithmetic(geometry: Geometry) -> tuple[float, float]:
     if geometry.warpgroup_mma:
         return 0, 0
     if geometry.pipe is Pipe.TENSOR:
-        return products / _WARP_MMA_PRODUCTS / tensor_speed(geometry.math_dtype), 0
+        return products / WARP_MMA_PRODUCTS / tensor_speed(geometry.math_dtype), 0
     if geometry.pipe is Pipe.DOT:
         return products / 4 / WARP, products / 4 / WARP / 2
     return products / WARP, products / fma_lanes(geometry.plan.target)
@@ -168,7 +171,7 @@ def _operand_path(geometry: Geometry) -> tuple[float, float, float]:
     # Threads that each walk their own row touch one line apiece.
     across = min(stage.n, WARP) if stage and geometry.worker_is_thread else 0
     scattered = (WARP / across, across * (plan.problem.b_layout is Layout.NK)) if across else (0, 0)
-    staged = bool(choices.shared), geometry.stages_weights
+    staged = geometry.shared, geometry.stages_weights
 
     loads = accesses = cycles = 0.0
     for size, shares, lines, is_staged in zip(sizes, readers, scattered, staged, strict=True):

@@ -1,11 +1,12 @@
 """The time of a plan that has not been built, from the profile of a plan like it."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from tilesweep.analysis.constants import CONSTANTS, SCHEDULERS
 from tilesweep.analysis.demand import Demand, demands, planned
 from tilesweep.analysis.geometry import Geometry, Pipe
-from tilesweep.analysis.model import Prediction, predict_from
+from tilesweep.analysis.model import predict_from
 from tilesweep.analysis.profile import LaunchProfile, Profile
 from tilesweep.compiler.binary import Resources
 from tilesweep.spec.arithmetic import ceil_div
@@ -16,7 +17,12 @@ _SMALL_LAUNCH = Resources(registers=32, spill_bytes=0, local_bytes=0, static_sha
 _COUNTED = ("l2_bytes", "l1_cycles", "issue_slots", "math_cycles", "steps")
 
 
-def forecast(known: Profile, plan: Plan) -> Prediction:
+class Forecast(NamedTuple):
+    time_us: float
+    resources: Resources  # of the launch that does the product
+
+
+def forecast(known: Profile, plan: Plan) -> Forecast:
     """What was counted and compiled for `known`, moved by as much as the two plans differ."""
     alike = {each.launch.entry: each for each in known.launches}
     launches = [
@@ -30,13 +36,16 @@ def forecast(known: Profile, plan: Plan) -> Prediction:
     changed = Profile(plan, tuple(launches))
 
     counted = dict(zip(alike, demands(known, CONSTANTS), strict=False))
+    # Staging changes the pattern of the loads, so what was counted of that pattern says nothing.
+    restaged = Geometry.of(known).shared != Geometry.of(changed).shared
     asked = []
     for launch in changed.launches:
         entry, demand = launch.launch.entry, planned(changed, launch, CONSTANTS)
         if entry in alike:
-            demand = _corrected(demand, planned(known, alike[entry], CONSTANTS), counted[entry])
+            corrected = _corrected(demand, planned(known, alike[entry], CONSTANTS), counted[entry])
+            demand = replace(corrected, l1_cycles=demand.l1_cycles) if restaged else corrected
         asked.append(demand)
-    return predict_from(changed, asked)
+    return Forecast(predict_from(changed, asked).time_us, resources)
 
 
 def register_limit(threads: int, blocks: int) -> int:
@@ -61,7 +70,6 @@ def _corrected(demand: Demand, was_planned: Demand, was_counted: Demand) -> Dema
         math_cycles=math_cycles,
         steps=steps,
         ahead=max(demand.ahead + was_counted.ahead - was_planned.ahead, 0),
-        barriers=demand.barriers or (was_counted.barriers and not was_planned.barriers),
     )
 
 

@@ -1,16 +1,16 @@
-"""How a plan cuts up the product, read from its choices or, where it declares none, from its grid."""
+"""How a plan cuts up the product, read from its choices or, where it has no tiling, its counters."""
 
-import math
 from dataclasses import dataclass
 from enum import StrEnum
 
 from tilesweep.analysis.constants import fma_lanes, tensor_speed
-from tilesweep.analysis.profile import Profile
+from tilesweep.analysis.profile import LaunchProfile, Profile
 from tilesweep.spec.arithmetic import ceil_div
 from tilesweep.spec.plan import Plan
-from tilesweep.spec.target import WARP
 from tilesweep.spec.types import DType
 
+WARP_MMA_PRODUCTS = 16 * 8 * 16  # of one f16 mma.sync
+LONE_BARRIERS = 2  # a warp that passes more than these has one in its K loop
 _DOT_LANES = 64  # dp4a instructions that an SM starts in a cycle, of four products each
 
 
@@ -31,14 +31,18 @@ class Geometry:
     rows: int  # of a piece
     cols: int
     depth: int  # of a K step
+    shared: bool  # whether any operand passes through shared memory
+    warpgroup_mma: bool
 
     @classmethod
     def of(cls, profile: Profile) -> "Geometry":
-        plan, tiling = profile.plan, profile.plan.choices.tiling
-        if tiling is None:
-            return cls(plan, _pipe(profile), *_inferred_tile(plan), depth=1)
-        sizes = tiling.elements_in_stage_m(), tiling.elements_in_stage_n(), tiling.elements_in_stage_k()
-        return cls(plan, _pipe(profile), *sizes)
+        plan, pipe = profile.plan, _pipe(profile)
+        rows, cols, depth, _ = plan.stage
+        shared = bool(plan.choices.shared)
+        if plan.choices.tiling is None:  # a loop with barriers stages tiles; any other walks K one by one
+            shared |= barriers_per_warp(profile.main) > LONE_BARRIERS
+            depth = depth if shared or pipe is Pipe.TENSOR else 1
+        return cls(plan, pipe, rows, cols, depth, shared, pipe is Pipe.TENSOR and _uses_warpgroups(profile))
 
     @property
     def down(self) -> int:
@@ -94,12 +98,7 @@ class Geometry:
         """
         tiling = self.plan.choices.tiling
         streamed = self.pipe is not Pipe.TENSOR and not self.worker_is_thread
-        return bool(self.plan.choices.shared) and not (streamed and tiling and tiling.stage_size.m == 1)
-
-    @property
-    def warpgroup_mma(self) -> bool:
-        """Only code for one architecture, such as sm_90a, can use the tensor cores at their full rate."""
-        return self.pipe is Pipe.TENSOR and self.plan.program.arch.endswith("a")
+        return self.shared and not (streamed and tiling and tiling.stage_size.m == 1)
 
     @property
     def math_dtype(self) -> DType:
@@ -118,24 +117,29 @@ class Geometry:
             return target.fp32_tflops * 4 * _DOT_LANES / fma_lanes(target)
         return target.fp32_tflops
 
-    @property
-    def warps(self) -> int:
-        return ceil_div(self.plan.main_launch.threads, WARP)
-
 
 def _pipe(profile: Profile) -> Pipe:
     counters, precision = profile.main.counters, profile.plan.precision
     tensor, dot = precision.truncates, precision.int8_activations
     if counters is not None:
-        tensor, dot = counters.mix.get("tensor", 0) > 0, counters.mix.get("dot", 0) > 0
+        tensor, dot = counters.mix["tensor"] > 0, counters.mix["dot"] > 0
     return Pipe.TENSOR if tensor else Pipe.DOT if dot else Pipe.FMA
 
 
-def _inferred_tile(plan: Plan) -> tuple[int, int]:
-    """The launch's own tile, else the squarest that shares the output among its blocks."""
-    problem, launch = plan.problem, plan.main_launch
-    if launch.tiles is not None:
-        return launch.tiles.rows, launch.tiles.cols or problem.n
-    area = max(problem.batch * problem.m * problem.n * plan.choices.k_slices / launch.blocks, 1)
-    rows = min(problem.m, max(round(math.sqrt(area)), math.ceil(area / problem.n)))
-    return rows, min(problem.n, math.ceil(area / rows))
+def _uses_warpgroups(profile: Profile) -> bool:
+    """Whether tensor instructions are the asynchronous kind, which alone reach the full rate.
+
+    They may hide in a header, and then only their size gives them away.
+    """
+    plan, main = profile.plan, profile.main
+    if not plan.program.arch.endswith("a"):
+        return False
+    if "wgmma.mma_async" in plan.program.source or main.counters is None:
+        return "wgmma.mma_async" in plan.program.source
+    products = plan.problem.flops / 2 / tensor_speed(plan.problem.dtype)
+    return products > 2 * WARP_MMA_PRODUCTS * main.counters.mix["tensor"] * main.scale
+
+
+def barriers_per_warp(launch: LaunchProfile) -> float:
+    counted = launch.counters.mix["barrier"] if launch.counters else 0
+    return counted * launch.scale / launch.warps

@@ -6,7 +6,6 @@ from pathlib import PurePath
 from tilesweep.analysis.constants import SECTOR_BYTES
 from tilesweep.analysis.profile import Profile
 
-SOURCE_NAME = "kernel.cu"
 _COLUMNS = ("instr", "loads", "sec/req", "used", "stores", "shared", "conflict", "diverge")
 _LEGEND = """\
 Emulated PTX counts, scaled to the whole problem. A line of an inlined function sums all its calls.
@@ -17,17 +16,17 @@ diverge: share of branches that split a warp.
 
 
 def annotated_source(profile: Profile) -> str:
-    counts = _line_totals(profile)
+    counts, name = _line_totals(profile), profile.plan.program.filename
     if not counts:
         return "The emulator counted nothing for this source.\n\n" + profile.plan.program.source
 
     def row(cells: tuple[str, ...], place: object, text: str) -> str:
         return f"{''.join(cell.rjust(9) for cell in cells)} {place:>5} | {text}".rstrip()
 
-    rows = [row(_COLUMNS, "line", SOURCE_NAME)]
+    rows = [row(_COLUMNS, "line", name)]
     for number, text in enumerate(profile.plan.program.source.split("\n"), start=1):
-        rows.append(row(_cells(counts.get((SOURCE_NAME, number), Counter())), number, text))
-    included = sorted(place for place in counts if place[0] != SOURCE_NAME)
+        rows.append(row(_cells(counts.get((name, number), Counter())), number, text))
+    included = sorted(place for place in counts if place[0] != name)
     if included:
         rows += ["", "Lines of included files:"]
         rows += [row(_cells(counts[file, number]), number, file) for file, number in included]
@@ -36,8 +35,11 @@ def annotated_source(profile: Profile) -> str:
 
 def source_line(profile: Profile, file: str, line: int) -> str:
     """A place for a sentence to cite, with its text if that is known."""
-    name, lines = PurePath(file).name, profile.plan.program.source.split("\n")
-    text = lines[line - 1].split("//")[0].strip() if name == SOURCE_NAME and 0 < line <= len(lines) else ""
+    program = profile.plan.program
+    name, lines = PurePath(file).name, program.source.split("\n")
+    text = (
+        lines[line - 1].split("//")[0].strip() if name == program.filename and 0 < line <= len(lines) else ""
+    )
     if len(text) > 60:
         text = text[:57] + "..."
     return f"{name}:{line}" + (f" `{text}`" if text else "")

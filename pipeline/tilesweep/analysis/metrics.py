@@ -22,7 +22,7 @@ def plan_metrics(plan: Plan) -> dict[str, float]:
     """Those that need no profile."""
     tile = {f"plan.block_{d}": getattr(plan.stage, d) for d in "mnk"}
     return {
-        **(tile if plan.choices.tiling else {}),
+        **tile,
         "plan.threads": plan.main_launch.threads,
         "plan.blocks": plan.main_launch.blocks,
         "plan.launches": len(plan.launches),
@@ -69,11 +69,12 @@ def _counters(profile: Profile) -> dict[str, float]:
 def _plan_and_prediction(profile: Profile) -> dict[str, float]:
     plan, problem = profile.plan, profile.plan.problem
     geometry, prediction = Geometry.of(profile), predict(profile)
-    tile = {"plan.block_m": geometry.rows, "plan.block_n": geometry.cols, "plan.block_k": geometry.depth}
+    tile = {"plan.block_m": geometry.rows, "plan.block_n": geometry.cols}
+    if plan.choices.tiling:  # a grid shows the tile of any kernel, but not what its K loop does
+        tile |= {"plan.block_k": geometry.depth, "plan.stages": plan.stages}
     return {
         **plan_metrics(plan),
-        **(tile if plan.choices.tiling else {}),
-        "plan.stages": plan.stages,
+        **tile,
         "plan.waves": prediction.main.waves,
         "plan.tail_waste": prediction.main.tail_waste,
         "target.peak_tflops": geometry.peak_tflops,
@@ -82,4 +83,8 @@ def _plan_and_prediction(profile: Profile) -> dict[str, float]:
         "predicted.tflops": problem.flops / prediction.time_us / 1e6,
         "predicted.gb_per_s": problem.least_bytes / prediction.time_us / 1e3,
         "predicted.roofline_share": prediction.roofline_us / prediction.time_us,
+        **{
+            f"predicted.busy.{resource.name.lower()}": share
+            for resource, share in prediction.utilisation(prediction.time_us).items()
+        },
     }

@@ -10,10 +10,10 @@ from tilesweep.analysis.demand import Demand, demands, resident_blocks, with_spi
 from tilesweep.analysis.geometry import Geometry
 from tilesweep.analysis.profile import LaunchProfile, Profile
 from tilesweep.spec.arithmetic import ceil_div
-from tilesweep.spec.target import WARP
 
 _BOUND = 0.7  # of the time, for a resource to be the bottleneck
-_IDLE = 0.5
+_IDLE = 0.5  # compute and memory are balanced if both are over this,
+_CLOSE = 0.85  # and the lesser is this much of the greater
 
 
 class Bottleneck(StrEnum):
@@ -44,7 +44,7 @@ class LaunchTime:
     waves: float
     tail_waste: float  # share of the SMs' time with no block, because the work does not divide among them
     latency_us: float  # of one trip to memory
-    waiting_us: float  # the part of the time that would go if memory and barriers had no latency
+    waiting_us: float  # the part of the time that would go if nothing had any latency
     demand: Demand
 
 
@@ -68,11 +68,11 @@ class Prediction:
         shares = self.utilisation(time_us)
         compute = max(share for each, share in shares.items() if each in _COMPUTE)
         memory = max(share for each, share in shares.items() if each not in _COMPUTE)
-        if max(compute, memory) < _IDLE:
-            return Bottleneck.LATENCY
-        if (compute >= _BOUND) == (memory >= _BOUND):
+        if min(compute, memory) >= max(_IDLE, _CLOSE * max(compute, memory)):
             return Bottleneck.BALANCED
-        return Bottleneck.COMPUTE if compute >= _BOUND else Bottleneck.MEMORY
+        if max(compute, memory) < _BOUND:
+            return Bottleneck.LATENCY
+        return Bottleneck.COMPUTE if compute > memory else Bottleneck.MEMORY
 
 
 def predict(profile: Profile, constants: Constants = CONSTANTS) -> Prediction:
@@ -107,19 +107,17 @@ def _launch_time(
 
     # Throughput: DRAM and L2 serve the whole device, and the rest is the busiest SM's.
     busy = _busy(geometry, demand, constants)
-    warps = running * ceil_div(launch.launch.threads, WARP) / SCHEDULERS
-    issuing = (
-        1 if geometry.warpgroup_mma else min(warps, 1) / (1 + constants.lone_warp_stall / max(warps, 1) ** 2)
-    )
-    limits = (
+    warps = launch.warps // blocks
+    issuing = 1 if geometry.warpgroup_mma else _issuing(running * warps / SCHEDULERS, constants)
+    compute = max(busy[each] for each in _COMPUTE) / balance
+    memory = (
         busy[Resource.DRAM],
         max(busy[Resource.L2], demand.l2_bytes / (constants.sm_bytes * clock * target.sms * balance)),
         busy[Resource.L1] / balance,
-        max(busy[each] for each in _COMPUTE) / balance / issuing,
     )
-    flowing = _combined(limits, constants)
+    flowing = _combined((*memory, compute / issuing), constants)
 
-    # Latency. Loads that run ahead cap a block's pace; any other wait is hidden only by other blocks.
+    # Latency. Loads that run ahead cap a block's pace; any other wait is hidden only by other warps.
     misses = min(demand.dram_bytes / max(demand.l2_bytes, 1), 1)
     latency = constants.l2_latency_us + misses * (constants.dram_latency_us - constants.l2_latency_us)
     trips = demand.pieces * demand.steps
@@ -128,8 +126,9 @@ def _launch_time(
     stall += demand.pieces * constants.l2_latency_us  # the pipeline fills again for each piece
 
     def round_us(together: int) -> float:
-        work = _combined((flowing * together / turns, paced), constants) / together
-        return _shared_time(work, stall, together)
+        parties = together if demand.barriers else together * warps  # that wait apart from each other
+        work = _combined((flowing * together / turns, paced), constants)
+        return _shared_time(work / parties, stall, parties)
 
     whole, rest = divmod(turns, running)
     elapsed = whole * round_us(running) + (round_us(rest) if rest else 0) + constants.dram_latency_us
@@ -141,7 +140,7 @@ def _launch_time(
         waves=blocks / (target.sms * resident) if blocks > target.sms else pieces / (target.sms * resident),
         tail_waste=1 - balance,
         latency_us=latency,
-        waiting_us=elapsed - flowing,
+        waiting_us=elapsed - _combined((*memory, compute), constants),
         demand=demand,
     )
 
@@ -162,18 +161,23 @@ def _busy(geometry: Geometry, demand: Demand, constants: Constants) -> dict[Reso
     }
 
 
+def _issuing(warps: float, constants: Constants) -> float:
+    """The share of cycles in which a scheduler with this many warps has an instruction ready."""
+    return min(warps, 1) / (1 + constants.lone_warp_stall / max(warps, 1) ** 2)
+
+
 def _combined(limits: Iterable[float], constants: Constants) -> float:
     """A little over the largest limit, and more so the nearer the others come to it."""
     return math.pow(sum(limit**constants.overlap for limit in limits), 1 / constants.overlap)
 
 
-def _shared_time(work: float, stall: float, blocks: int) -> float:
-    """How long blocks take together if each needs the SM for `work` and waits, off it, for `stall`.
+def _shared_time(work: float, stall: float, parties: int) -> float:
+    """How long all parties take together if each needs the SM for `work` and waits, off it, for `stall`.
 
     This is mean value analysis of a closed queue with one server.
     """
     queue, total = 0.0, stall
-    for count in range(1, blocks + 1):
+    for count in range(1, parties + 1):
         served = work * (1 + queue)
         total = served + stall
         queue = count * served / total

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tilesweep.compiler.binary import Resources
+from tilesweep.spec.arithmetic import ceil_div
 from tilesweep.spec.plan import Launch, Plan
+from tilesweep.spec.target import WARP
 
 if TYPE_CHECKING:
     from tilesweep.emulator import Counters
@@ -20,6 +22,10 @@ class LaunchProfile:
     @property
     def shared_bytes(self) -> int:
         return self.launch.shared_bytes + self.resources.static_shared_bytes
+
+    @property
+    def warps(self) -> int:
+        return self.launch.blocks * ceil_div(self.launch.threads, WARP)
 
 
 @dataclass(frozen=True)

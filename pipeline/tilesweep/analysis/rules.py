@@ -17,7 +17,8 @@ from tilesweep.spec.target import MAX_REGISTERS
 
 _BIASED = 0.9  # of its executions, a branch goes one way
 _DIVERGENT = 0.1
-_WAITING = 0.1  # of the time, before latency is worth hiding
+_WAITING = 0.05  # of the time, before latency is worth hiding
+_BUSY = 0.3  # of the time, before a resource is worth relieving
 _LEAST_STEPS = 4  # in a slice of K, or its pipeline never fills
 
 
@@ -59,7 +60,7 @@ def unroll_loop(case: Case) -> Proposal | None:
     if counters and loops:
         loop = max(loops, key=lambda site: site.executions)
         evidence = (
-            f"The loop at {source_line(case.profile, loop.file, loop.line)} has only "
+            f"The loop at {source_line(case.profile, loop.file, loop.line)} has "
             f"{counters.instructions / loop.executions:.0f} instructions and "
             f"{counters.global_load_requests / loop.executions:.1f} global loads a trip"
         )
@@ -128,10 +129,12 @@ def use_larger_tiles(case: Case) -> Proposal | None:
         return None
     busy = case.prediction.utilisation(case.time_us)
     feeder = max((Resource.L1, Resource.L2, Resource.ISSUE), key=busy.__getitem__)
+    if busy[feeder] < max(busy[Resource.DRAM], _BUSY):
+        return None
     reuse = 2 * geometry.rows * geometry.cols * geometry.depth / geometry.step_bytes
     evidence = (
-        f"A {geometry.rows}x{geometry.cols} stage does only {reuse:.0f} flops for each byte that it loads, "
-        f"which keeps {feeder} {busy[feeder]:.0%} busy, and there are {plan.main_launch.blocks} blocks for "
+        f"A stage of {geometry.rows}x{geometry.cols} does only {reuse:.0f} flops for each byte that it "
+        f"loads, which keeps {feeder} {busy[feeder]:.0%} busy, and there are {geometry.pieces} tiles for "
         f"{plan.target.sms} SMs"
     )
     growths = sorted(itertools.product((1, 2, 4), repeat=2), key=lambda growth: growth[0] * growth[1])
@@ -166,21 +169,21 @@ def switch_to_shared_memory(case: Case) -> Proposal | None:
 
 
 def enable_split_k(case: Case) -> Proposal | None:
-    geometry, plan = case.geometry, case.profile.plan
+    plan = case.profile.plan
     blocks, sms, slices = plan.main_launch.blocks, plan.target.sms, plan.choices.k_slices
     if blocks >= sms * case.prediction.main.resident:
         return None
     tiles = max(blocks // slices, 1)
     filling = {sms * each // tiles for each in (1, 2, 4)}  # whole waves
-    most = min(geometry.steps * slices // _LEAST_STEPS, 2 * sms * case.prediction.main.resident // tiles, 64)
+    most = min(
+        plan.problem.k // (plan.stage.k * _LEAST_STEPS), 2 * sms * case.prediction.main.resident // tiles, 64
+    )
+    shortfall = f"fills only {case.prediction.main.waves:.0%} of one wave on {sms} SMs"
+    if blocks < sms:
+        shortfall = f"leaves {sms - blocks} of {sms} SMs idle"
     evidence = (
-        f"{blocks} block{'s' * (blocks > 1)} "
-        + (
-            f"leave{'s' * (blocks == 1)} {sms - blocks} of {sms} SMs idle"
-            if blocks < sms
-            else f"on {sms} SMs fill only {case.prediction.main.waves:.0%} of a wave"
-        )
-        + f", while each walks {ceil_div(plan.problem.k, slices)} of K"
+        f"The grid of {blocks} block{'s' * (blocks > 1)} {shortfall}, "
+        f"while each block walks {ceil_div(plan.problem.k, slices)} of K"
     )
     counts = sorted(each for each in {2, 4, 8, 16, 32} | filling if slices < each <= most)
     return Proposal(evidence, map(decisions.EnableSplitK, counts))

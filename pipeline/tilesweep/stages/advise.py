@@ -1,6 +1,7 @@
 """The advise stage: what to change next, and why. It plans, and never compiles or emulates."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ from tilesweep.spec.plan import Plan
 from tilesweep.spec.settings import Settings, Value, as_overrides
 
 # The least share of the time that is worth a decision, or a stronger size of one.
-_LEAST_GAIN = 0.02
+_LEAST_GAIN = 0.03
 _REWRITTEN_BY_LARGER_TILES = frozenset(
     f"tiling.{level}.{dimension}" for level in ("partition_size", "stage_size") for dimension in "mn"
 )
@@ -81,13 +82,13 @@ class _Adviser:
             if applied is None:
                 continue
             changes, plan = applied
-            time_us = forecast(self._case.profile, plan).time_us
+            time_us = self._time_us(plan)
             if time_us < to_beat * (1 - _LEAST_GAIN):
                 best, to_beat = _Option(decision, proposal.evidence, changes, time_us), time_us
         return best
 
     def consistent(self, options: list[_Option]) -> Iterator[_Option]:
-        """Those that, applied on top of all the better ones, are still legal and undo none of the gain."""
+        """Those that, applied on top of all the better ones, are legal and keep at least their own gain."""
         changes: dict[str, Value] = {}
         free: frozenset[str] = frozenset()
         time_us = self._case.prediction.time_us
@@ -98,10 +99,15 @@ class _Adviser:
             applied = self._applied(joint, free | _side_effects(option.decision))
             if applied is None or applied[0] != joint:
                 continue
-            joint_us = forecast(self._case.profile, applied[1]).time_us
-            if joint_us <= time_us:
+            joint_us = self._time_us(applied[1])
+            if joint_us <= max(time_us, option.time_us):
                 changes, free, time_us = joint, free | _side_effects(option.decision), joint_us
                 yield option
+
+    def _time_us(self, plan: Plan) -> float:
+        """Infinite if the plan would spill more: how much a spill costs is too uncertain to advise on."""
+        time_us, resources = forecast(self._case.profile, plan)
+        return math.inf if resources.spill_bytes > self._case.profile.main.resources.spill_bytes else time_us
 
     def _acts(self, decision: CodeGenDecision) -> bool:
         """A kernel may accept a setting and not read it. Its space lists those that it reads."""
