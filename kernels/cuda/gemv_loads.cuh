@@ -11,14 +11,6 @@ enum class Guard { kNone, kBranch, kPredicate };
 template <int kBytes>
 using Words = Vec<u32, ceil_div(kBytes, 4)>;
 
-// Hides how an address was made. Else the compiler folds each load's constant offset into the index, and
-// redoes the 64-bit sum for every load.
-template <class T>
-TS_DEVICE const T* settled(const T* address) {
-  asm("" : "+l"(address));
-  return address;
-}
-
 // Zeros if guarded and not `inside`. With kOnce the bytes are the first to be evicted, so that a stream of
 // weights does not push the activations out of the caches.
 template <Guard kGuard, int kBytes, bool kOnce = false>
@@ -64,9 +56,7 @@ TS_DEVICE f32 element(const Vec<u32, N>& words, int i) {
   } else if constexpr (kSame<T, bf16>) {
     return __uint_as_float(i % 2 ? words.at[i / 2] & 0xffff0000 : words.at[i / 2] << 16);
   } else {
-    f16 low, high;
-    asm("mov.b32 {%0, %1}, %2;" : "=h"(low.bits), "=h"(high.bits) : "r"(words.at[i / 2]));
-    return widen(i % 2 ? high : low);
+    return half_of(words.at[i / 2], i % 2);
   }
 }
 

@@ -11,6 +11,14 @@ TS_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to
 
 TS_DEVICE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// Hides how an address was made. Else the compiler folds each load's constant offset into the index, and
+// redoes the 64-bit sum for every load.
+template <class T>
+TS_DEVICE const T* settled(const T* address) {
+  asm("" : "+l"(address));
+  return address;
+}
+
 // N read-only elements of global memory if `inside`, else zeros. Outside, the address is never used.
 template <bool kPredicate, int N, class T>
 TS_DEVICE Vec<T, N> load_or_zero(const T* from, bool inside) {
@@ -41,18 +49,22 @@ TS_DEVICE Vec<T, N> load_or_zero(const T* from, bool inside) {
   return loaded.values;
 }
 
-// Copies kBytes from global to shared memory, of which all but `source_bytes` are zeros.
+// Copies kBytes from global to shared memory if `inside`, else writes zeros. A predicate costs less than a
+// source size, for which ptxas adds arithmetic to every copy in case the size is neither all nor nothing.
 template <int kBytes>
-TS_DEVICE void copy_async(void* to, const void* from, u32 source_bytes) {
+TS_DEVICE void copy_async(void* to, const void* from, bool inside) {
   static_assert(kBytes == 4 || kBytes == 8 || kBytes == 16, "cp.async moves 4, 8 or 16 bytes");
+#define TS_COPY(cache)                                                                  \
+  asm volatile("{.reg .pred p; setp.eq.u32 p, %2, 0; cp.async." cache                   \
+               ".shared.global.L2::128B [%0], [%1], %3, p;}" ::"r"(shared_address(to)), \
+               "l"(from), "r"(u32(inside)), "n"(kBytes))
   // Only a 16-byte copy may bypass L1.
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(source_bytes));
+    TS_COPY("cg");
   } else {
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %3, %2;" ::"r"(shared_address(to)),
-                 "l"(from), "r"(source_bytes), "n"(kBytes));
+    TS_COPY("ca");
   }
+#undef TS_COPY
 }
 
 TS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
@@ -70,9 +82,9 @@ TS_DEVICE void copy_or_zero(T* to, const T* from, bool inside) {
   if constexpr (kBytes < 4) {
     store_vec(to, load_or_zero<kPredicate, N>(from, inside));
   } else if constexpr (kPredicate) {
-    copy_async<kBytes>(to, from, inside ? kBytes : 0);
+    copy_async<kBytes>(to, from, inside);
   } else if (inside) {
-    copy_async<kBytes>(to, from, kBytes);
+    copy_async<kBytes>(to, from, true);
   } else {
     store_vec(to, Vec<T, N>{});
   }

@@ -82,7 +82,7 @@ TS_DEVICE void mma_kernel(const typename C::In* activations, Pointers weights, c
 
   for_each_stage<C>(shape, blockIdx, [&](const Work& work) {
     const ActivationRows<C> a(activations, shape, work);
-    const Weights b(weights, shape, work);
+    Weights b(weights, shape, work);
     Warp warp;
 
     // Steps past the end copy nothing and give zeros, so the loop needs no second form for its tail.

@@ -33,17 +33,22 @@ struct SharedTile {
     constexpr int kPasses = ceil_div(kCount, kThreads);
     // When the threads cover whole rows, each keeps its column and needs only one address.
     constexpr bool kWholeRows = kThreads % kInRow == 0;
+    constexpr int kRowsInPass = kThreads / kInRow;
     // Narrow loads take many passes; unrolling them all would cost more registers than it saves time.
     constexpr int kUnroll = kPasses <= 16 ? kPasses : 8;
+    const T* from = corner;
 #pragma unroll kUnroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const u32 vector = threadIdx.x + (kWholeRows ? 0 : pass * kThreads);
-      const int more_rows = kWholeRows ? pass * (kThreads / kInRow) : 0;
+      const int more_rows = kWholeRows ? pass * kRowsInPass : 0;
       const int row = vector / kInRow, col = vector % kInRow * kVector;
+      // Stepping from the last address keeps one offset in registers, not one for each pass.
+      from = settled(kWholeRows && pass > 0 ? from + i64(pitch) * kRowsInPass
+                                            : corner + (i64(row) * pitch + col));
+      const int rows_left = col < cols ? rows - row : 0;
       if (kCount % kThreads == 0 || row + more_rows < kRows) {
         T* to = reinterpret_cast<T*>(tile + offset(row, more_rows, col * sizeof(T)));
-        const T* from = corner + (i64(row) * pitch + col) + i64(more_rows) * pitch;
-        copy_or_zero<kPredicate, kVector>(to, from, (more_rows < rows - row) & (col < cols));
+        copy_or_zero<kPredicate, kVector>(to, from, more_rows < rows_left);
       }
     }
   }

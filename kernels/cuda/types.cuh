@@ -60,6 +60,13 @@ TS_DEVICE f32 widen(f16 x) {
 TS_DEVICE i32 widen(i8 x) { return x; }
 TS_DEVICE i32 widen(i32 x) { return x; }
 
+// The low (0) or high (1) f16 of a word.
+TS_DEVICE f32 half_of(u32 word, int which) {
+  f16 low, high;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(low.bits), "=h"(high.bits) : "r"(word));
+  return widen(which ? high : low);
+}
+
 // From the accumulator's type: to nearest, ties to even, and integers saturate.
 template <class To, class Acc>
 TS_DEVICE To narrow(Acc x) {

@@ -1,12 +1,12 @@
-"""Quantised weights as GEMV reads them: the stored blocks, or planes that allow aligned 16-byte loads.
+"""Quantised weights as kernels read them: the stored blocks, or planes that allow aligned 16-byte loads.
 
-`gemv_weights.cuh` is the device's side of this.
+`gemv_weights.cuh` and `mma_quantised.cuh` are the device's side of this.
 """
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tilesweep.spec.arithmetic import ceil_div
+from tilesweep.spec.arithmetic import ceil_div, round_up
 from tilesweep.spec.buffers import BufferSpec
 from tilesweep.spec.packing import Packing
 from tilesweep.spec.problem import Problem
@@ -83,6 +83,39 @@ class Planes(QuantisedPacking):
                 _set_bits(codes, values ^ 8 if groups is None else values, 4 * half, 4)
             if groups is not None:
                 _place_groups(records, groups, half)
+
+
+@dataclass(frozen=True)
+class FragmentPlanes(QuantisedPacking):
+    """Unsigned codes, ordered within each 16 bytes so that ldmatrix hands every lane its own weights.
+
+    Scales run along n, so that those of a K step are contiguous: 2 bytes for each group of 32 weights (d, or
+    Q4_K's scale and minimum as a byte each), and for Q4_K also d and dmin for each 256.
+    """
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.weights is WeightFormat.Q8_0 else 4
+
+    def buffers(self, problem: Problem, operand: str) -> tuple[BufferSpec, ...]:
+        batch, k, padded_n = problem.batch, problem.k, round_up(problem.n, 16)
+        codes = BufferSpec(operand, "uint8", (batch, problem.n, k * self.bits // 8))
+        scales = BufferSpec(f"{operand}_scales", "uint16", (batch, k // 32, padded_n))
+        factors = BufferSpec(f"{operand}_factors", "uint32", (batch, k // 256, padded_n))
+        return (codes, scales, factors) if self.weights is WeightFormat.Q4_K else (codes, scales)
+
+    def pack(self, rows: "NDArray[Any]", batch: int, first: int, buffers: "list[NDArray[Any]]") -> None:
+        from tilesweep.formats.quantised import fields
+
+        count, here = len(rows), slice(first, first + len(rows))
+        values, factors, groups = fields(rows, self.weights)
+        # Weight 8p + 2t + h of a 16-byte unit is field p of half h of word t, and word t goes to lane t.
+        ordered = values.reshape(count, -1, 16 // self.bits, 8).swapaxes(2, 3).reshape(count, -1)
+        codes = ordered ^ 0x80 if self.bits == 8 else ordered[:, ::2] | ordered[:, 1::2] << 4
+        buffers[0][batch, here] = codes
+        scales = [factors] if groups is None else [groups, factors]
+        for plane, each in zip(buffers[1:], scales, strict=True):
+            plane[batch, :, here] = each.reshape(count, -1).copy().view(plane.dtype).T
 
 
 def _place_groups(records: "NDArray[Any]", groups: "NDArray[Any]", half: int) -> None:

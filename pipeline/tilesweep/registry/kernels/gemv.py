@@ -49,8 +49,7 @@ class Gemv(KernelCode):
             prefetch=int(is_heavy(tiling) and problem.k > tiling.elements_in_stage_k()),
             shared=False,
         )
-        blocks = settings.pick("target_blocks", _default_blocks(choices, load))
-        choices = replace(choices, load_width=width, target_blocks=blocks)
+        choices = replace(choices, load_width=width)
         sums = tiling.elements_in_stage_partition_mn()
         rules.check_block(target, choices, load.threads(tiling), sums, _shared_bytes(problem, choices, load))
         _check_step(choices, load)
@@ -141,8 +140,8 @@ class GemvStored(Gemv):
     def _load_width(self, problem: Problem, settings: Settings) -> None:
         if "load_width" in settings:
             raise Rejected(
-                f"load_width={settings['load_width']} would be misaligned in stored q8_0 blocks, which are 34 "
-                "bytes long; kernel=gemv repacks them"
+                f"load_width={settings['load_width']} would be misaligned in stored q8_0 blocks, which are "
+                "34 bytes long; kernel=gemv repacks them"
             )
 
     def _load(self, problem: Problem, width: LoadWidth | None) -> Load:
@@ -150,15 +149,6 @@ class GemvStored(Gemv):
 
     def _weights(self, problem: Problem) -> tuple[str, str]:
         return "StoredQ8Weights", "b"
-
-
-def _default_blocks(choices: Choices, load: Load) -> int:
-    """Left alone, the compiler spends over 200 registers on 8 rows. These fit in 168, which allows 12 warps."""
-    tiling = choices.scheme
-    loads = _loads_in_ring(choices, load)
-    fits = load.columns == 1 and loads <= 8 and 16 < tiling.elements_in_stage_partition_mn() <= 32
-    fits &= tiling.elements_in_stage_partition_m() <= MOST_ROWS and tiling.stage_size.m == 1
-    return 3 if fits and load.threads(tiling) == 128 and not choices.shared else 1
 
 
 def _with_quantiser(product: Product, problem: Problem) -> Product:
@@ -198,14 +188,9 @@ def _shared_bytes(problem: Problem, choices: Choices, load: Load) -> int:
     return 2 * sum(round_up(plane, 16) for plane in planes) + load.meeting_bytes(choices.scheme)
 
 
-def _loads_in_ring(choices: Choices, load: Load) -> int:
-    tiling = choices.scheme
-    return load.side_by_side(tiling) * tiling.partition_size.k * ((choices.prefetch or 0) + 1)
-
-
 def _check_step(choices: Choices, load: Load) -> None:
     tiling = choices.scheme
-    loads = _loads_in_ring(choices, load)
+    loads = load.side_by_side(tiling) * tiling.partition_size.k * ((choices.prefetch or 0) + 1)
     if loads * load.registers > _MOST_LOAD_REGISTERS:
         raise Rejected(
             f"a lane would keep {loads} loads of weights in its registers, and the most is "
@@ -222,9 +207,7 @@ def _check_step(choices: Choices, load: Load) -> None:
 def _declare(name: str, code: Gemv, packings: list[tuple[Packing, Packing]]) -> DynKernel:
     regular, *others = packings
     kernel = DynKernel.new(name, code, *regular, ImplementationQuality.MANUALLY_OPTIMIZED, mr=MOST_ROWS, nr=4)
-    for pair in others:
-        kernel = kernel.with_packing(*pair)
-    return kernel.with_store(*rules.STORES)
+    return kernel.with_packings(others).with_store(*rules.STORES)
 
 
 _QUANTISED = (WeightFormat.Q8_0, WeightFormat.Q4_0, WeightFormat.Q4_K)

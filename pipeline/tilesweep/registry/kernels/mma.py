@@ -3,26 +3,27 @@
 from dataclasses import replace
 
 from tilesweep.errors import Rejected
+from tilesweep.formats.packings import FragmentPlanes
 from tilesweep.registry.code import KernelCode, Order, Space
-from tilesweep.registry.cuda import rules
+from tilesweep.registry.cuda import mma_quantised, rules
 from tilesweep.registry.cuda.assemble import Product, assemble
 from tilesweep.registry.cuda.codegen import reads
 from tilesweep.registry.dyn_kernel import DynKernel, ImplementationQuality
 from tilesweep.registry.larger_tiles import enlarge
 from tilesweep.spec.arithmetic import ceil_div
 from tilesweep.spec.load_width import LoadWidth
-from tilesweep.spec.packing import Dense
+from tilesweep.spec.packing import Dense, Packing
 from tilesweep.spec.plan import Plan, Precision
 from tilesweep.spec.problem import Problem
 from tilesweep.spec.settings import Choices, Settings
 from tilesweep.spec.target import WARP, Target
 from tilesweep.spec.tiling import PartitionSize, StageSize, TileSize, TilingScheme
-from tilesweep.spec.types import DType, Layout
+from tilesweep.spec.types import DType, Layout, WeightFormat
 
 _INSTRUCTION_M, _INSTRUCTION_N, _INSTRUCTION_BYTES = 16, 8, 32
 _MOST_SUMS = 64 * 64  # of a warp, before operands no longer fit beside them
 # (partition, stage), from the most reuse to the most blocks.
-_SHAPES = (
+_SHAPES: tuple[tuple[PartitionSize, StageSize], ...] = (
     (PartitionSize(4, 8, 2), StageSize(2, 2)),  # 128 x 128
     (PartitionSize(2, 8, 2), StageSize(2, 2)),  # 64 x 128
     (PartitionSize(2, 4, 4), StageSize(2, 2)),  # 64 x 64
@@ -48,6 +49,7 @@ class Mma(KernelCode):
             unroll=1,
             predicate=True,
             prefetch=max(min(3, fitting - 1), 0),
+            k_slices=mma_quantised.k_slices(problem, target, tiling) if problem.is_quantised else 1,
         )
         choices = replace(choices, shared=True)
         sums = tiling.elements_in_stage_partition_mn() // WARP
@@ -67,14 +69,16 @@ class Mma(KernelCode):
             stages=(choices.prefetch or 0) + 1,
             precision=Precision(problem.accumulator, truncates=True),
         )
-        return assemble(order, product)
+        return assemble(
+            order, mma_quantised.dequantising(product, order) if problem.is_quantised else product
+        )
 
     def space(self, problem: Problem, target: Target) -> Space:
         return {
             "tiling.tile_size.n": (8, 16),
             "tiling.partition_size.m": (1, 2, 4),
             "tiling.partition_size.n": (2, 4, 8),
-            "tiling.partition_size.k": (1, 2, 4, 8),
+            "tiling.partition_size.k": (2, 4, 8, 16) if problem.is_quantised else (1, 2, 4, 8),
             "tiling.stage_size.m": (1, 2, 4),
             "tiling.stage_size.n": (1, 2, 4),
             "load_width": tuple(LoadWidth),
@@ -95,7 +99,13 @@ def _default_tiling(problem: Problem, target: Target, settings: Settings) -> Til
         blocks = problem.batch * ceil_div(problem.m, rows) * ceil_div(problem.n, cols)
         return problem.m > rows // 2 and blocks * settings.pick("k_slices", 1) >= 0.9 * target.sms
 
-    shapes = [shape for rows, shape in _SHAPES_FOR_FEW_ROWS.items() if problem.m <= rows][:1] or _SHAPES
+    for_few_rows, usual = _SHAPES_FOR_FEW_ROWS, _SHAPES
+    if problem.is_quantised:
+        for_few_rows, usual = mma_quantised.SHAPES_FOR_FEW_ROWS, mma_quantised.SHAPES
+    elif problem.dtype is DType.I8 and problem.b_layout is Layout.KN:
+        # Weights are gathered byte by byte, and beside 64 x 64 sums that would spill.
+        usual = ((PartitionSize(4, 4, 2), StageSize(2, 4)), *usual[1:])
+    shapes = [shape for rows, shape in for_few_rows.items() if problem.m <= rows][:1] or usual
     tilings = [TilingScheme(tile, *shape) for shape in shapes]
     tiling = next(filter(fills_device, tilings), tilings[-1])
     # Wider tiles are taken in smaller numbers, so that the warp covers the same columns.
@@ -111,6 +121,8 @@ def _check_tiling(problem: Problem, tiling: TilingScheme) -> None:
             f"mma has no {tiling.tile_size} tile for {problem.dtype}; tile_size is {legal[0]} "
             f"(one instruction) or {legal[1]} (two)"
         )
+    if problem.is_quantised:
+        mma_quantised.check_tiling(problem, tiling)
     if problem.b_layout is Layout.KN and tiling.elements_in_stage_n() * problem.dtype.itemsize % 16:
         columns = tiling.elements_in_stage_n()
         raise Rejected(
@@ -119,7 +131,10 @@ def _check_tiling(problem: Problem, tiling: TilingScheme) -> None:
 
 
 def _stage_bytes(problem: Problem, tiling: TilingScheme) -> int:
-    return (tiling.elements_in_stage_mk() + tiling.elements_in_stage_nk()) * problem.dtype.itemsize
+    size = problem.dtype.itemsize
+    if problem.is_quantised:
+        return tiling.elements_in_stage_mk() * size + mma_quantised.weight_bytes(problem, tiling)
+    return (tiling.elements_in_stage_mk() + tiling.elements_in_stage_nk()) * size
 
 
 def _shared_bytes(problem: Problem, choices: Choices) -> int:
@@ -131,10 +146,17 @@ def _shared_bytes(problem: Problem, choices: Choices) -> int:
 
 def _declare() -> DynKernel:
     dtypes = (DType.F16, DType.BF16, DType.TF32, DType.I8)
-    regular, *others = [(Dense(dtype), Dense(dtype, layout)) for layout in Layout for dtype in dtypes]
-    kernel = DynKernel.new("mma", Mma(), *regular, ImplementationQuality.MANUALLY_OPTIMIZED, mr=64, nr=64)
-    for packings in others:
-        kernel = kernel.with_packing(*packings)
+    formats = (WeightFormat.Q8_0, WeightFormat.Q4_0, WeightFormat.Q4_K)
+    packings: list[tuple[Packing, Packing]] = [
+        *((Dense(dtype), Dense(dtype, layout)) for layout in Layout for dtype in dtypes),
+        *(
+            (Dense(dtype), FragmentPlanes(weights))
+            for weights in formats
+            for dtype in (DType.F16, DType.BF16)
+        ),
+    ]
+    kernel = DynKernel.new("mma", Mma(), *packings[0], ImplementationQuality.MANUALLY_OPTIMIZED, mr=64, nr=64)
+    kernel = kernel.with_packings(packings[1:])
     return kernel.with_store(*rules.STORES).with_platform_condition(
         lambda target: target.capability >= (8, 0), "compute capability 8.0, for cp.async"
     )
