@@ -41,9 +41,9 @@ struct DirectStore {
 
   TS_DEVICE void write(const Sums& sums, const Work& work) const {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
+    for (int f = 0; f < Sums::kFragments; ++f) {
 #pragma unroll
-      for (int f = 0; f < Sums::kFragments; ++f) {
+      for (int half = 0; half < 2; ++half) {
         output.write(sums.pair(f, half), work, work.row + Sums::lane_row(f, half),
                      work.col + Sums::lane_col(f));
       }

@@ -54,7 +54,8 @@ class Wgmma(KernelCode):
             tma_store=_stores_by_tma(problem, settings, tiling, element),
         )
         block = Block(problem, target, choices, element)
-        several_waves = math.prod(tile_map(choices).grid(problem.shape)) > block.resident_blocks
+        blocks = math.prod(tile_map(choices).grid(problem.shape))
+        several_waves = blocks > target.sms * (choices.target_blocks or 1)
         choices = replace(
             choices,
             persistent=settings.pick("persistent", several_waves),
