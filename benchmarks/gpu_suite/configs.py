@@ -14,7 +14,7 @@ from tilesweep.spec.plan import Plan
 from tilesweep.spec.problem import Problem
 from tilesweep.spec.settings import Settings, Value, as_overrides
 from tilesweep.spec.target import DEVICES, Target
-from tilesweep.stages.build import build
+from tilesweep.stages.build import build_cuda
 from tilesweep.stages.pipeline import evaluate
 from tilesweep.stages.request import Request
 from tilesweep.tracking.result import Result
@@ -94,7 +94,7 @@ def gpu_executor() -> GpuExecutor:
 
 def _build(config: Config, target: Target) -> tuple[Plan, CudaBinary]:
     plan = config.plan(target)
-    return plan, build(plan)
+    return plan, build_cuda(plan)
 
 
 def _check(executor: str, cases: Sequence[Case], binary: CudaBinary) -> float:

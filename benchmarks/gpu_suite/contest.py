@@ -14,7 +14,7 @@ from tilesweep.spec.settings import Value
 
 _TINY = Shape(72, 64, 256)
 _SECONDS_FOR_EACH = 0.25  # of timing, for each kernel and peer
-_RACE_SECONDS = 60.0
+_RACE_SECONDS = 90.0
 
 Contender = tuple[str, Mapping[str, Value]]  # a kernel and its settings
 

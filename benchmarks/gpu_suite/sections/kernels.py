@@ -43,7 +43,8 @@ def _settings(bench: Bench, kernel: DynKernel) -> Iterator[Config]:
                 config.plan(bench.target)
                 yield config
 
-    for problem in itertools.islice(_problems(bench, kernel), 1):
+    regular = (each for each in _problems(bench, kernel) if kernel.regular_pack_b().accepts(each, "b"))
+    for problem in itertools.islice(regular, 1):
         space = kernel.kernel.space(problem, bench.target)
         yield from _in_turns(changes(problem, key, values) for key, values in space.items())
 

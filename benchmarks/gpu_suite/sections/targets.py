@@ -72,7 +72,11 @@ def _large_wgmma() -> list[Contender]:
 def _skinny(m: int, n: int, k: int) -> Contest:
     rows = max(m, 64)
     contenders = _of("wgmma", _warpgroups(rows, 32, 128), _warpgroups(rows, 64, 128) | _slices(2))
-    contenders += [("wgmma", _warpgroups(rows, 128) | _slices(4)), ("wgmma", _cluster(1, 1))]
+    contenders += [
+        ("wgmma", _warpgroups(rows, 128) | _slices(4)),
+        ("wgmma", _cluster(1, 1)),
+        ("wgmma", _cluster(1, 4)),
+    ]
     contenders += _of("mma", _slices(4))
     return Contest(_bf16(m, n, k), contenders, [peers.cublas], speedup=1.15)
 
@@ -101,7 +105,7 @@ _MMA = _of(
     _tiling(partition=(4, 8, 2), stage=(2, 4)) | _stages(4),
     _tiling(partition=(4, 8, 4), stage=(2, 4)) | _stages(3),
     _tiling(partition=(4, 8, 4), stage=(4, 2)) | _stages(4),
-    _tiling(partition=(4, 4, 4), stage=(2, 4)) | _stages(3) | _blocks(2),
+    _tiling(partition=(4, 4, 4), stage=(2, 2)) | _stages(3),
 )
 _SIMT = _of(
     "simt",
@@ -120,6 +124,7 @@ _FUSED = _of(
     _warpgroups(128, 128),
     # With two blocks an SM, one multiplies while the other runs the epilogue.
     _warpgroups(64, 128) | _blocks(2),
+    _warpgroups(128, 96) | _blocks(2),
     _warpgroups(128, 128) | _blocks(2) | {"schedule.warp_specialized": False},
 )
 _GATED = _bf16(4096, 4096, 1024, "bias", "silu", "mul_unicast")

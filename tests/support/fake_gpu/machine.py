@@ -10,7 +10,7 @@ import numpy as np
 from tilesweep import emulator
 
 _ALLOCATION_BITS = 40
-_FIRST = 0x70
+_FIRST = 0x100  # above every host address, which a struct may hold too
 _STATUS_OF_FAULT = {"out_of_bounds": 700, "misaligned": 716}
 _LAUNCH_FAILED = 719
 _CACHE_SPEEDUP = 4

@@ -8,15 +8,14 @@ Having no GPU is not a failure.
 
 import argparse
 import platform
-import shutil
 import tempfile
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from tilesweep.compiler import cache, nvcc, nvrtc, sass
-from tilesweep.errors import TilesweepError
+from tilesweep.compiler import cache, cc, nvcc, nvrtc, sass
+from tilesweep.errors import BuildError, TilesweepError
 from tilesweep.executors.opening import open_executor, worker_for
 from tilesweep.executors.probe import probe
 
@@ -49,7 +48,7 @@ def main(arguments: list[str]) -> int:
             sass.find_nvdisasm(), "to read SASS", "install tilesweep's `sass` extra"
         ),
         "nvcc": lambda: _optional(nvcc.find_nvcc(), "for `compiler: nvcc`", "pip install nvidia-cuda-nvcc"),
-        "C compiler": lambda: _optional(shutil.which("cc"), "for target=host", "install gcc or clang"),
+        "C compiler": _c_compiler,
     }
     failed = False
     for name, check in checks.items():
@@ -127,6 +126,13 @@ def _cublas() -> Finding:
     from tilesweep.executors.gpu.cublas import library_path
 
     return _optional(library_path(), "as the baseline on a GPU", "install tilesweep's `cublas` extra")
+
+
+def _c_compiler() -> Finding:
+    try:
+        return Finding("ok", " ".join(cc.find_compiler()))
+    except BuildError as error:
+        return Finding("absent", "needed only for target=host", str(error))
 
 
 def _tiny_kernel(executor: str) -> str:
