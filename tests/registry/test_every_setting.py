@@ -1,4 +1,4 @@
-"""Each setting that a kernel offers changes its code or launch in the intended way, and the result stays right."""
+"""Each setting that a kernel offers changes its code or launch as intended, and the result stays right."""
 
 import functools
 import re

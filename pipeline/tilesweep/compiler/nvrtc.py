@@ -98,7 +98,11 @@ def _compile(
         log = fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
         text = log.rstrip(b"\0").decode(errors="replace")
         if status != 0:
-            raise BuildError(first_error(text) or f"NVRTC failed: {status.name}", text)
+            is_host_code = re.search(
+                "host function|cannot open source file|<<<|kernel launch|global__ function call", text
+            )
+            way_out = "; for host code or other headers, set `compiler: nvcc`" if is_host_code else ""
+            raise BuildError((first_error(text) or f"NVRTC failed: {status.name}") + way_out, text)
         lowered = {
             entry: _checked(nvrtc.nvrtcGetLoweredName(program, entry.encode()))[0].decode()
             for entry in entries

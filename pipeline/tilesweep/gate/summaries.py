@@ -12,7 +12,8 @@ _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 
 def headline(verdicts: Sequence[Verdict]) -> str:
     failed = sum(bool(verdict.failures) for verdict in verdicts)
-    return f"tilesweep check {'failed' if failed else 'passed'}: {len(verdicts) - failed} of {len(verdicts)} configs pass"
+    outcome = "failed" if failed else "passed"
+    return f"tilesweep check {outcome}: {len(verdicts) - failed} of {len(verdicts)} configs pass"
 
 
 def as_text(verdicts: Sequence[Verdict]) -> str:

@@ -151,4 +151,8 @@ class Problem:
     def __str__(self) -> str:
         weights = f" {self.weights}" if self.is_quantised else ""
         layout = " kn" if self.b_layout is Layout.KN else ""
-        return f"{self.shape} {self.dtype}{weights}{layout}" + "".join(f"+{step}" for step in self.epilogue)
+        usual = {DType.I8: DType.I32, DType.TF32: DType.F32}.get(self.dtype, self.dtype)
+        out = f" to {self.out_dtype}" if self.out_dtype is not usual else ""
+        return f"{self.shape} {self.dtype}{weights}{layout}{out}" + "".join(
+            f"+{step}" for step in self.epilogue
+        )

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tilesweep.analysis.listing import annotated_source
 from tilesweep.analysis.metrics import profile_metrics
-from tilesweep.errors import BuildError, InputError, Rejected
+from tilesweep.errors import BuildError, InputError
 from tilesweep.files import write_atomically
 from tilesweep.registry.dyn_kernel import DynKernel
 from tilesweep.spec.plan import Plan
@@ -49,7 +49,7 @@ def execute(run: Run, folder: Path | None = None) -> Result:
     try:
         if run.planned is not None:
             _run_stages(run, *run.planned)
-    except Rejected as refusal:
+    except InputError as refusal:
         result.status, result.reason = Status.REJECTED, str(refusal)
     except BuildError as error:
         result.status, result.reason = Status.BUILD_FAILED, str(error)

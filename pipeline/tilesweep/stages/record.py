@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilesweep.errors import InputError
 from tilesweep.report.html import write_report
 from tilesweep.stages.pipeline import Run, execute
 from tilesweep.tracking.result import FILE_NAME, Result, load_results
@@ -87,8 +86,10 @@ def _identity(result: Result) -> tuple[str, str]:
 @functools.cache
 def _index(output_dir: Path) -> dict[tuple[str, str], Path]:
     """Read once in each process, so that a long sweep does not slow down as it goes."""
-    index = {}
-    for path in sorted(output_dir.rglob(FILE_NAME), key=lambda path: path.stat().st_mtime):
-        with contextlib.suppress(InputError):  # a damaged result is simply run again
-            index[_identity(Result.load(path))] = path
-    return index
+    results = load_results(output_dir)[0]  # a damaged result is simply run again
+    files = sorted(((each.folder / FILE_NAME, each) for each in results if each.folder), key=_age)
+    return {_identity(result): file for file, result in files}
+
+
+def _age(found: tuple[Path, Result]) -> float:
+    return found[0].stat().st_mtime

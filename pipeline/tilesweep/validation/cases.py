@@ -131,7 +131,9 @@ def _block(plan: Plan) -> Shape:
 
 
 def _levels(plan: Plan) -> set[Shape]:
-    levels = {plan.stage, _block(plan)}
+    block, choices = _block(plan), plan.choices
+    cluster = block._replace(m=block.m * (choices.cluster_m or 1), n=block.n * (choices.cluster_n or 1))
+    levels = {plan.stage, block, cluster}
     if tiling := plan.choices.tiling:
         levels.add(Shape(tiling.elements_in_tile_m(), tiling.elements_in_tile_n(), 1))
         levels.add(Shape(tiling.elements_in_stage_partition_m(), tiling.elements_in_stage_partition_n(), 1))

@@ -43,6 +43,7 @@ class Simt(KernelCode):
             predicate=True,
             prefetch=1 if shared else 0,
             shared=shared,
+            target_blocks=2 if _fits_twice(problem, target, settings, tiling) else 1,
         )
         sums = tiling.elements_in_stage_partition_mn()
         rules.check_block(target, choices, tiling.workers, sums, _shared_bytes(problem, choices))
@@ -97,6 +98,18 @@ def _default_tiling(problem: Problem, target: Target, settings: Settings) -> Til
     tiles = 2 if large else 1
     return TilingScheme(
         TileSize(4, 4, 4), PartitionSize(tiles, tiles, min(depth, 32) // 4), StageSize(16, 16)
+    )
+
+
+def _fits_twice(problem: Problem, target: Target, settings: Settings, tiling: TilingScheme) -> bool:
+    """Left alone, the large f32 tiling takes just too many registers for a second block to share the SM."""
+    is_usual = tiling == _default_tiling(problem, target, Settings()) and settings.pick("prefetch", 1) == 1
+    is_wide = problem.dtype is DType.F32 and rules.dense_load_width(problem, settings) is LoadWidth.Int4
+    return (
+        is_usual
+        and is_wide
+        and tiling.elements_in_stage_partition_mn() == _MOST_SUMS
+        and not problem.epilogue
     )
 
 

@@ -1,0 +1,37 @@
+"""What shows, with no GPU, that the default dense configs are on their fast path."""
+
+import pytest
+
+from support.kernels import check_shapes, plan_for
+from tilesweep.compiler.sass import opcodes
+from tilesweep.spec.problem import Problem
+from tilesweep.stages.build import build
+from tilesweep.validation.cases import Fill
+
+
+@pytest.mark.parametrize(
+    ("kernel", "target", "kind", "wanted"),
+    [
+        ("mma", "h100", {"dtype": "f16"}, ["HMMA.16816.F32", "LDSM.16.M88.4", "LDGSTS.E.BYPASS.LTC128B.128"]),
+        ("mma", "a100", {"dtype": "bf16"}, ["HMMA.16816.F32.BF16", "LDGSTS.E.BYPASS.LTC128B.128"]),
+        ("mma", "h100", {"dtype": "f16", "b_layout": "kn"}, ["HMMA.16816.F32", "LDSM.16.MT88.4"]),
+        ("mma", "h100", {"dtype": "tf32"}, ["HMMA.1688.F32.TF32", "LDSM.16.M88.4"]),
+        ("mma", "h100", {"dtype": "i8"}, ["IMMA.16832.S8.S8", "LDSM.16.M88.4"]),
+        ("simt", "h100", {"dtype": "f32"}, ["FFMA", "LDG.E.128", "LDS.128", "STG.E.128"]),
+        ("simt", "h100", {"dtype": "f32", "b_layout": "kn"}, ["FFMA", "LDG.E.128", "STS.128"]),
+    ],
+    ids=str,
+)
+def test_default_config_is_on_its_fast_path(kernel, target, kind, wanted):
+    plan = plan_for(kernel, Problem.of(4096, 4096, 4096, **kind), target=target)
+    binary, entry = build(plan), plan.main_launch.entry
+    resources, used = binary.resources(entry), opcodes(binary.cubin, entry)
+    assert (resources.spill_bytes, resources.local_bytes) == (0, 0)
+    assert not [opcode for opcode in used if opcode.startswith(("LDL", "STL"))]
+    assert not [want for want in wanted if not any(opcode.startswith(want) for opcode in used)]
+
+    one_block = (plan.stage.m, plan.stage.n, 8 * plan.stage.k)
+    counters = check_shapes(plan, [one_block], [Fill.NORMAL]).counters[0][plan.main]
+    assert counters.shared_wavefronts <= 1.05 * counters.shared_wavefronts_ideal
+    assert counters.global_load_bytes == 32 * counters.global_load_sectors
+    assert counters.global_store_bytes == 32 * counters.global_store_sectors
