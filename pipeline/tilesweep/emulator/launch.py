@@ -26,7 +26,9 @@ from tilesweep.errors import InputError
 
 Dimensions = int | Sequence[int]
 
-DEFAULT_MAX_STEPS = 5_000_000
+# The default step limit. Long kernels get more, because their loops do more in each trip.
+_LEAST_STEPS = 3_000_000
+_STEPS_AN_INSTRUCTION = 10_000
 _BATCH_LANES = 16384
 _BATCH_SHARED_BYTES = 16 << 20
 _RESIDENT_LANES = 1 << 18  # about what a large GPU holds; bounds the batches that wait for one another
@@ -149,7 +151,8 @@ def run(program: Program, calls: Sequence[Call], max_steps: int | None, check_ra
     binder = Binder(program.layout)
     parameters = np.zeros((len(calls), max(program.layout.parameter_bytes, 1)), np.uint8)
     addresses = np.array([binder.bind(call.args, row) for call, row in zip(calls, parameters, strict=True)])
-    limit = DEFAULT_MAX_STEPS if max_steps is None else max_steps
+    default = max(_LEAST_STEPS, _STEPS_AN_INSTRUCTION * len(program.entry.body or ()))
+    limit = default if max_steps is None else max_steps
 
     def prepare(fill: int) -> Launch:
         memory, history, tally = (

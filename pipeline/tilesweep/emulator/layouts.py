@@ -44,7 +44,7 @@ def transpose_8x8(rows: Array) -> Array:
 
 def swizzle(addresses: Array, span: int | Array) -> Array:
     """Permute 16-byte units within `span` bytes (16 for no swizzle), keyed on bits 7 to 9 of the address."""
-    return addresses ^ addresses >> 3 & span - 16
+    return np.asarray(addresses ^ addresses >> 3 & span - 16)
 
 
 def descriptor_fields(descriptors: Array) -> tuple[Array, Array, Array, Array]:

@@ -104,7 +104,7 @@ def _atomic(decoder: Decoder) -> Run:
     sinks = decoder.sinks(decoder.items(operands[0], count), type_) if returns else []
     address = decoder.address(operands[returns])
     vectors = [decoder.sources(decoder.items(item, count), type_) for item in operands[returns + 1 :][:arity]]
-    decoder.classify("atomic", cost=60)
+    decoder.classify("atomic", cost=120)
     decoder.step.polls = returns
 
     def run(group: Group) -> None:

@@ -14,7 +14,7 @@ from tilesweep.emulator.ptx.syntax import Address, Operand, Variable
 from tilesweep.emulator.races.cells import WIDEST
 from tilesweep.emulator.races.history import STRONG
 
-MEMORY_COST = 20
+_COSTS = {"load": 25, "store": 70}
 
 
 def _shape(decoder: Decoder, direction: str) -> tuple[str, str, int, int]:
@@ -29,7 +29,7 @@ def _shape(decoder: Decoder, direction: str) -> tuple[str, str, int, int]:
     if width > WIDEST:
         raise Unsupported("accesses of over 16 bytes")
     kinds = {"shared": f"shared_{direction}", "param": "move", "const": "move", "local": "other"}
-    decoder.classify(kinds.get(space, f"global_{direction}"), MEMORY_COST)
+    decoder.classify(kinds.get(space, f"global_{direction}"), _COSTS[direction])
     return space, type_, count, width
 
 

@@ -211,7 +211,7 @@ def _wait(decoder: Decoder) -> Run:
         phases = np.empty(group.lanes.size, np.uint32)
         for barrier, at in group.batch.unit(Mbarriers).each(group.lanes, address(group), check=False):
             phases[at] = barrier.phase
-        return (phases ^ parity(group)) & 1 != 0
+        return np.asarray((phases ^ parity(group)) & 1 != 0)
 
     def waits_for(group: Group) -> str:
         lane, addresses = group.lanes.where(np.array([0])), address(group)[:1]

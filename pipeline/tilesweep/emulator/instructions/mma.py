@@ -15,7 +15,7 @@ from tilesweep.emulator.machine.batch import Batch
 from tilesweep.emulator.machine.decoder import Decoder, Handler
 from tilesweep.emulator.machine.group import Group
 from tilesweep.emulator.machine.lanes import Lanes
-from tilesweep.emulator.machine.steps import Run
+from tilesweep.emulator.machine.steps import Pure, Run, Sink, Source
 from tilesweep.emulator.memory import spaces
 from tilesweep.emulator.memory.layout import SHARED_WINDOW, window_of
 from tilesweep.emulator.ptx.syntax import Operand
@@ -39,12 +39,7 @@ def warp_wide(decoder: Decoder, kind: str, cost: int) -> None:
     decoder.step.gate = WHOLE_WARP
 
 
-def fragment_reader(
-    decoder: Decoder, operands: Sequence[Operand], type_: str
-) -> Callable[[Group], list[Array]]:
-    """Reads registers with one element a lane."""
-    sources = decoder.sources(operands, type_)
-
+def _reader(sources: list[Source]) -> Callable[[Group], list[Array]]:
     def read(group: Group) -> list[Array]:
         size = group.lanes.size
         return [value if len(value := source(group)) == size else value.repeat(size) for source in sources]
@@ -52,12 +47,7 @@ def fragment_reader(
     return read
 
 
-def fragment_writer(
-    decoder: Decoder, operands: Sequence[Operand], type_: str
-) -> Callable[[Group, Array], None]:
-    """Writes the rows of [registers, lanes]."""
-    sinks = decoder.sinks(operands, type_)
-
+def _writer(sinks: list[Sink]) -> Callable[[Group, Array], None]:
     def write(group: Group, values: Array) -> None:
         for index, sink in enumerate(sinks):
             sink(group, values[index])
@@ -65,23 +55,40 @@ def fragment_writer(
     return write
 
 
+def fragment_reader(
+    decoder: Decoder, operands: Sequence[Operand], type_: str
+) -> Callable[[Group], list[Array]]:
+    """Reads registers with one element a lane."""
+    return _reader(decoder.sources(operands, type_))
+
+
+def fragment_writer(
+    decoder: Decoder, operands: Sequence[Operand], type_: str
+) -> Callable[[Group, Array], None]:
+    """Writes the rows of [registers, lanes]."""
+    return _writer(decoder.sinks(operands, type_))
+
+
+def _matrix(registers: list[Array], type_: str, rows: int | None) -> Array:
+    """A as [warps, rows, k]; or with no `rows`, B as [warps, k, 8]."""
+    if rows:
+        return elements(layouts.a_rows(registers, rows), type_)
+    return elements(layouts.b_columns(registers), type_).swapaxes(1, 2)
+
+
 def _fragments(batch: Batch) -> dict[tuple[object, ...], tuple[list[Array], Array]]:
     """Decoded operands, by the identity of their registers: a warp tile uses each several times."""
     return {}
 
 
-def _operand(group: Group, registers: list[Array], type_: str, rows: int | None) -> Array:
-    """A as [warps, rows, k]; or with no `rows`, B as [warps, k, 8]."""
+def _remembered_matrix(group: Group, registers: list[Array], type_: str, rows: int | None) -> Array:
     known = group.batch.unit(_fragments)
     key = (type_, rows, *map(id, registers))
     if key not in known:
         if len(known) >= _REMEMBERED_FRAGMENTS:
             del known[next(iter(known))]
-        if rows:
-            matrix = elements(layouts.a_rows(registers, rows), type_)
-        else:
-            matrix = np.ascontiguousarray(elements(layouts.b_columns(registers), type_).swapaxes(1, 2))
-        known[key] = (registers, matrix)  # holding the registers keeps their identities from being reused
+        # Holding the registers keeps their identities from being reused.
+        known[key] = (registers, _matrix(registers, type_, rows))
     return known[key][1]
 
 
@@ -98,18 +105,26 @@ def _mma(decoder: Decoder) -> Run:
     if order != ("row", "col") or m not in (8, 16) or n != 8 or remainder or decoder.modifiers:
         raise Unsupported
     register, (d, a, b, c) = f"b{register_bits}", decoder.operands(4)
-    read_a = fragment_reader(decoder, decoder.items(a, pieces * m // 8), register)
-    read_b = fragment_reader(decoder, decoder.items(b, pieces), register)
-    read_c = fragment_reader(decoder, decoder.items(c, m // (8 if c_type == "f16" else 4)), register)
-    write = fragment_writer(decoder, decoder.items(d, m // (8 if d_type == "f16" else 4)), register)
+    counts = (pieces * m // 8, pieces, m // (8 if c_type == "f16" else 4))
+    sources = [
+        decoder.sources(decoder.items(*item), register) for item in zip((a, b, c), counts, strict=True)
+    ]
+    sinks = decoder.sinks(decoder.items(d, m // (8 if d_type == "f16" else 4)), register)
+    (read_a, read_b, read_c), write = map(_reader, sources), _writer(sinks)
+
+    def multiply(left: Array, right: Array, addends: list[Array]) -> Array:
+        return accumulate(layouts.accumulator_elements(left @ right), addends, c_type, d_type, saturate)
+
+    def apply(*values: Array) -> Array:
+        left, right = list(values[: counts[0]]), list(values[counts[0] : -counts[2]])
+        return multiply(_matrix(left, a_type, m), _matrix(right, b_type, None), list(values[-counts[2] :]))
 
     def run(group: Group) -> None:
         require_whole_warps(group.lanes)
-        product = _operand(group, read_a(group), a_type, m) @ _operand(group, read_b(group), b_type, None)
-        write(
-            group, accumulate(layouts.accumulator_elements(product), read_c(group), c_type, d_type, saturate)
-        )
+        left = _remembered_matrix(group, read_a(group), a_type, m)
+        write(group, multiply(left, _remembered_matrix(group, read_b(group), b_type, None), read_c(group)))
 
+    decoder.step.pure = Pure([source for vector in sources for source in vector], apply, sinks)
     return run
 
 

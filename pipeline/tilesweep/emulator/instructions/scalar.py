@@ -8,7 +8,7 @@ from tilesweep.emulator import alu
 from tilesweep.emulator.faults import Unsupported
 from tilesweep.emulator.machine.decoder import Decoder, Handler
 from tilesweep.emulator.machine.group import Group
-from tilesweep.emulator.machine.steps import Run, Sink, Source
+from tilesweep.emulator.machine.steps import Pure, Run, Sink, Source
 from tilesweep.emulator.machine.values import pack, storage, unpack
 from tilesweep.emulator.memory.layout import (
     ALLOCATION_BITS,
@@ -72,6 +72,8 @@ def arithmetic(decoder: Decoder) -> Run:
         if operation.writes_carry:
             decoder.step.writes.append(carry)
             sinks.append(lambda group, flag: group.__setitem__(carry, flag))
+    if decoder.name in ("fma", "dp4a"):
+        decoder.step.pure = Pure(sources, lambda *values: (operation.apply(*values),), sinks)
     if len(sinks) == 1:
         return _call(operation.apply, sources, sinks[0])
 

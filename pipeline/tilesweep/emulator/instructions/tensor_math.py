@@ -37,7 +37,7 @@ _TF32_BITS = np.uint32(0xFFFFE000)
 @cache
 def _table(type_: str) -> Array:
     bits = ELEMENT_BITS[type_]
-    return np.arange(1 << bits, dtype=f"u{bits // 8}").view(_TABULATED[type_]).astype(np.float32)
+    return np.asarray(np.arange(1 << bits, dtype=f"u{bits // 8}").view(_TABULATED[type_]).astype(np.float32))
 
 
 def elements(raw: Array, type_: str) -> Array:
@@ -45,7 +45,7 @@ def elements(raw: Array, type_: str) -> Array:
     if type_ in _TABULATED:
         return _table(type_).take(raw.view(f"u{ELEMENT_BITS[type_] // 8}"), mode="wrap")
     if type_ == "bf16":
-        return raw.view(ml_dtypes.bfloat16).astype(np.float32)
+        return np.asarray(raw.view(ml_dtypes.bfloat16).astype(np.float32))
     if type_ == "tf32":
         return (raw.view(np.uint32) & _TF32_BITS).view(np.float32)
     if type_ == "f64":
@@ -68,7 +68,7 @@ def accumulate(product: Array, registers: list[Array], source: str, result: str,
     addend = addend.reshape(product.shape)
     if result == "s32":
         total = product.astype(np.int64) + addend
-        return (total.clip(-(2**31), 2**31 - 1) if saturate else total).astype(np.uint32)
+        return np.asarray((total.clip(-(2**31), 2**31 - 1) if saturate else total).astype(np.uint32))
     product += addend
     if result == "f16":
         pairs = np.ascontiguousarray(product.reshape(-1, 2, lanes).swapaxes(1, 2), np.float16)

@@ -21,20 +21,20 @@ from tilesweep.emulator.ptx.syntax import Bundle, Operand
 from tilesweep.emulator.races.history import ASYNC, PROXY
 
 WARPGROUP = 4 * WARP
-_A_BLOCK = 8  # warpgroups, at most
+_WARPGROUPS_A_BLOCK = 8
 _REMEMBERED_COMMITS = 64
 _REMEMBERED_UNITS = 1 << 21
 
 
 def _warpgroup(lanes: Lanes) -> Array:
-    return lanes.block * _A_BLOCK + (lanes.thread >> 7)
+    return np.asarray(lanes.block * _WARPGROUPS_A_BLOCK + (lanes.thread >> 7))
 
 
 class _Queues:
     """The wgmma groups of every warpgroup of a batch."""
 
     def __init__(self, batch: Batch) -> None:
-        count = batch.roster.blocks * _A_BLOCK
+        count = batch.roster.blocks * _WARPGROUPS_A_BLOCK
         self._batch = batch
         self.fenced = np.zeros(count, np.bool_)
         self.finished = np.zeros(count, np.int64)  # the time up to which each has waited
@@ -216,6 +216,7 @@ def watch_accumulators(routine: Routine, steps: list[Step]) -> None:
         writes = [companions[r] for r in step.writes if r in watched]
         if reads or writes:
             step.reads, step.writes = step.reads + reads, step.writes + writes
+            step.pure = None
             step.run = _watched(step.run, reads, writes, step in products, step in moves)
 
 

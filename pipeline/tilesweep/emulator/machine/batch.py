@@ -60,7 +60,8 @@ class Batch:
         """The state of one family of instructions, made on first use."""
         if kind not in self._units:
             self._units[kind] = kind(self)
-        return self._units[kind]
+        state: Unit = self._units[kind]
+        return state
 
     def fault(self, violation: Violation) -> KernelFault:
         """Place a violation at the running step."""

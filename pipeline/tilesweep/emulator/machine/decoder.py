@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any
@@ -55,9 +56,7 @@ class Decoder:
     def then(self, gate: Gate, run: Run) -> None:
         """Add a second half to the instruction, which runs once `gate` opens."""
         first = self.step
-        self.steps.append(
-            Step(first.instruction, first.site, run, None, 1, first.reads, first.writes, first.guard, gate)
-        )
+        self.steps.append(replace(first, run=run, kind=None, cost=1, gate=gate))
 
     # Modifiers
 

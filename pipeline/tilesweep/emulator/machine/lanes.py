@@ -117,7 +117,7 @@ class Lanes:
 
     @cached_property
     def thread(self) -> Array:
-        return self.index - self.block * self.roster.geometry.stride
+        return np.asarray(self.index - self.block * self.roster.geometry.stride)
 
     @cached_property
     def warp(self) -> Array:
@@ -134,7 +134,7 @@ class Lanes:
     @cached_property
     def column(self) -> Array:
         """The position within the cluster."""
-        return self.index - self.cluster * self.roster.geometry.cluster_lanes
+        return np.asarray(self.index - self.cluster * self.roster.geometry.cluster_lanes)
 
     @cached_property
     def call(self) -> Array:
@@ -170,7 +170,9 @@ class Lanes:
     @cached_property
     def agent(self) -> Array:
         """The identity that the race checks record."""
-        return (self.cluster + self.roster.first_cluster) << column_bits(self.roster.geometry) | self.column
+        return np.asarray(
+            (self.cluster + self.roster.first_cluster) << column_bits(self.roster.geometry) | self.column
+        )
 
 
 def column_bits(geometry: Geometry) -> int:

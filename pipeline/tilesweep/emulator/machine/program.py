@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 
 from tilesweep.emulator.arrays import Array, every, round_up, some
-from tilesweep.emulator.machine import flow
+from tilesweep.emulator.machine import flow, fusion
 from tilesweep.emulator.machine.group import Group
 from tilesweep.emulator.machine.steps import EXIT, Block, Gate, Run, Source, Step
 from tilesweep.emulator.machine.values import storage
@@ -112,6 +112,7 @@ class Routine:
             self.program.blocks.append(block)
             for step in block.steps:
                 _apply_guard(step)
+            block.fused = fusion.fuse(block.steps)
         return blocks[0]
 
     def _link(self, block: Block, following: Block | None) -> None:

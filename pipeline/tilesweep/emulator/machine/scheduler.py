@@ -72,8 +72,9 @@ class Scheduler:
             )
             raise Violation("timeout", group.lanes.index[0], detail)
         batch.tally.executed(block, group.lanes)
-        for batch.step in block.steps:
-            batch.step.run(group)
+        for step in block.fused:
+            batch.step = step
+            step.run(group)
         choose = batch.step.choose
         decision = choose or block.condition
         outcome = decision(group) if decision else None

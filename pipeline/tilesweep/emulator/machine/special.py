@@ -19,7 +19,7 @@ def _block(group: Group) -> Array:
 
 def _axis(axis: int) -> dict[str, _Special]:
     def thread_index(group: Group, shape: Geometry) -> Array:
-        return group.lanes.thread // int(np.prod(shape.block[:axis])) % shape.block[axis]
+        return np.asarray(group.lanes.thread // int(np.prod(shape.block[:axis])) % shape.block[axis])
 
     return {
         "%tid": thread_index,

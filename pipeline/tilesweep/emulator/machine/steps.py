@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from tilesweep.emulator.arrays import Array
@@ -29,6 +29,15 @@ class Gate:
     expires: bool = False  # the wait may also end unsatisfied, as try_wait's does
 
 
+@dataclass(frozen=True, slots=True)
+class Pure:
+    """An instruction as a function from registers to registers that treats every warp alike."""
+
+    sources: list[Source]
+    apply: Callable[..., Iterable[Array]]
+    sinks: list[Sink]
+
+
 @dataclass(slots=True, eq=False)
 class Step:
     instruction: Instruction
@@ -40,6 +49,7 @@ class Step:
     writes: list[int] = field(default_factory=list)
     guard: Source | None = None
     gate: Gate | None = None
+    pure: Pure | None = None  # set where it pays to fuse it with its neighbours
     polls: bool = False  # it may see another thread's write, so a loop around it may be a spin-wait
     targets: tuple[int, ...] | None = None  # instruction indices; set on a step that ends its block
     choose: Source | None = None  # for a computed jump: the number of each lane's next block
@@ -50,6 +60,7 @@ class Block:
     """Only the first step may have a gate, and only the last may jump."""
 
     steps: list[Step]
+    fused: list[Step] = field(default_factory=list)  # what is run in their place
     number: int = 0
     rank: tuple[int, ...] = ()  # the scheduler runs the lowest first
     next: Block | None = None  # None ends the thread

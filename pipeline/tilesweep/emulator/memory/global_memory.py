@@ -165,7 +165,7 @@ class GlobalMemory:
 
     def store(self, access: Access, target: Target, data: Array) -> None:
         def unchanged() -> Array:
-            return as_bytes(self.peek(target, access.width)) == as_bytes(data)
+            return np.asarray(as_bytes(self.peek(target, access.width)) == as_bytes(data))
 
         if target.traits & _READ_ONLY:
             at = first(self._traits[target.numbers] & _READ_ONLY)

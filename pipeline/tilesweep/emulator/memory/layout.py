@@ -28,7 +28,7 @@ _MAX_GAPS = 24  # so that every shared address fits the 18 bits of a wgmma descr
 
 def window_of(addresses: Array) -> Array:
     """The start of the nearest allocation, so that an underrun belongs to the buffer above it."""
-    return addresses + (1 << ALLOCATION_BITS - 1) >> ALLOCATION_BITS << ALLOCATION_BITS
+    return np.asarray(addresses + (1 << ALLOCATION_BITS - 1) >> ALLOCATION_BITS << ALLOCATION_BITS)
 
 
 def _reachable(module: Module, entry: Function) -> tuple[list[Function], list[Variable]]:

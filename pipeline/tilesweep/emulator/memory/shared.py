@@ -61,7 +61,7 @@ class SharedMemory:
             addresses = np.where(remote, addresses & (1 << RANK_SHIFT) - 1, addresses)
             self._check_running(lanes, blocks)
         self._regions.check(lanes, addresses, width)
-        return blocks * self.window + addresses
+        return np.asarray(blocks * self.window + addresses)
 
     def _check_running(self, lanes: Lanes, blocks: Array) -> None:
         running = np.take(lanes.roster.alive.reshape(lanes.roster.blocks, -1).any(axis=1), blocks)
@@ -97,7 +97,7 @@ class SharedMemory:
 
     def store(self, access: Access, offsets: Array, data: Array) -> None:
         def unchanged() -> Array:
-            return as_bytes(self.peek(offsets, access.width)) == as_bytes(data)
+            return np.asarray(as_bytes(self.peek(offsets, access.width)) == as_bytes(data))
 
         self.shadow.write(access, offsets, unchanged, data, ANY_BUFFER)
         self.poke(offsets, data)

@@ -66,11 +66,11 @@ class Clocks:
         return column
 
     def engine_agents(self, lanes: Lanes, columns: Array | int) -> Array:
-        return lanes.agent - lanes.column + columns
+        return np.asarray(lanes.agent - lanes.column + columns)
 
     def horizon(self, lanes: Lanes) -> int:
         """A time before which every thread's accesses are known to all of `lanes` in its cluster."""
-        return min(self.floor[lanes.clusters].tolist())
+        return int(min(self.floor[lanes.clusters].tolist()))
 
     # Synchronisation
 
@@ -182,7 +182,7 @@ class Clocks:
                 stamps[doubtful], cluster[doubtful], column[doubtful], index[doubtful], mode
             )
             doubtful = doubtful[~excused]
-        return doubtful
+        return np.asarray(doubtful)
 
     def _excused(self, stamps: Array, cluster: Array, column: Array, index: Array, mode: int) -> Array:
         """The rarer ways to be ordered: atomicity, the warp's collective accesses, and flags in memory."""
