@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tilesweep.analysis.listing import annotated_source
-from tilesweep.analysis.metrics import profile_metrics
+from tilesweep.analysis.metrics import plan_metrics, profile_metrics
 from tilesweep.errors import BuildError, InputError
 from tilesweep.files import write_atomically
 from tilesweep.registry.dyn_kernel import DynKernel
@@ -71,21 +71,25 @@ def evaluate(request: Request, folder: Path | None = None) -> Result:
 def _run_stages(run: Run, kernel: DynKernel, plan: Plan) -> None:
     request, placement, result = run.request, run.placement, run.result
     start_workers(placement)
-    run.files["kernel.cu"] = plan.program.source
+    run.files["kernel.cu" if placement.emulates else plan.program.filename] = plan.program.source
     binary = build(plan)
-    run.files |= {"kernel.ptx": binary.ptx, "kernel.cubin": binary.cubin, "build.log": binary.log}
+    run.files |= binary.files()
     result.provenance["compiler"] = binary.compiler
 
     validation = validate(request, placement, kernel, plan, binary)
     result.coverage, result.warnings = validation.coverage, validation.warnings
     result.metrics |= validation.metrics
-    run.files["kernel.annotated.txt"] = annotated_source(validation.profile)
+    if validation.profile:
+        run.files["kernel.annotated.txt"] = annotated_source(validation.profile)
 
     if placement.measures:
         measurement = benchmark(request, placement.executor, plan, binary)
         result.metrics |= measurement.metrics
         result.conditions = measurement.conditions
         result.warnings += measurement.warnings
+    if validation.profile is None:  # with no model there is no evidence for advice; `tune` measures instead
+        result.metrics |= plan_metrics(plan)
+        return
     result.metrics |= profile_metrics(validation.profile)
 
     measured = result.metrics.get("measured.time_us")
