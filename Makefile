@@ -19,6 +19,7 @@ setup: .venv/.ready
 
 demo: setup
 	$(BIN)/tilesweep +experiment=demo
+	$(BIN)/tilesweep +experiment=demo_host
 
 test: setup
 	$(PYTEST) -m 'not slow and not oracle'
