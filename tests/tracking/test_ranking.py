@@ -28,3 +28,8 @@ def test_unlike_results_are_never_ranked_together():
 def test_a_wrong_result_is_not_ranked_however_fast():
     right = made_up(10)
     assert [ranking.results for ranking in rankings([made_up(1, status=Status.WRONG), right])] == [[right]]
+
+
+def test_predictions_tie_within_half_a_percent():
+    (ranking,) = rankings([made_up(time) for time in (100, 100.4, 100.6)])
+    assert [place.rank for place in ranking.places] == [1, 1, 3]

@@ -64,7 +64,7 @@ def roofline(ranking: Ranking) -> Markup | None:
         _text("FLOP per byte", (x.start + x.end) / 2, 247, "middle"),
         tag("g", _text(f"{ranking.contest.basis} TFLOP/s", -112, 11, "middle"), transform="rotate(-90)"),
         tag("polyline", points=" ".join(f"{x(a):.1f},{y(b):.1f}" for a, b in roof), class_="roof"),
-        _text(f"roof: {figure(gb_per_s)} GB/s, {figure(peak)} TFLOP/s", x.end - 4, y.start - 6, "end"),
+        _text(f"roof: {figure(gb_per_s)} GB/s, {figure(peak)} TFLOP/s", x.start + 6, y.end + 13, "start"),
         *(
             _dot(x(a), y(b), place.rank == 1, f"{label(place.result)}: {time_of(place.result)}")
             for a, b, place in reversed(points)

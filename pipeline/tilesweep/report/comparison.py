@@ -1,10 +1,11 @@
 """Why one result beats another: what was set differently, and which figures moved with the time."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
-from tilesweep.report.figures import basis_of, figure, time_of
+from tilesweep.report.figures import basis_of, figure, setup_of, time_of
 from tilesweep.tracking.ranking import Contest, is_tie
 from tilesweep.tracking.result import Result
 from tilesweep.tracking.wording import flatten
@@ -29,6 +30,13 @@ _CAUSES = (
     _Cause(
         "build.occupancy", "has higher occupancy to hide latency", _PERCENT, lambda x: max(x, 1e-3) ** -0.5
     ),
+    _Cause("counters.instructions", "issues fewer instructions", figure, float),
+    _Cause("counters.global_load_sectors", "reads fewer sectors of global memory", figure, float),
+    _Cause("counters.global_load_requests", "makes fewer global load requests", figure, math.sqrt),
+    _Cause("counters.global_store_sectors", "writes fewer sectors of global memory", figure, math.sqrt),
+    _Cause("counters.shared_wavefronts", "uses shared memory less (wavefronts)", figure, float),
+    _Cause("counters.sector_efficiency", "uses more of each sector", _PERCENT, lambda x: 1 / max(x, 1e-3)),
+    _Cause("plan.launches", "needs fewer launches", figure, float),
     _Cause("plan.stages", "loads further ahead (pipeline stages)", figure, lambda x: max(x, 1) ** -0.25),
 )
 
@@ -105,8 +113,7 @@ def _settings(result: Result) -> dict[str, str]:
 
 
 def _circumstances(result: Result) -> dict[str, str]:
-    provenance = {key: value for key, value in result.provenance.items() if key != "time"}
-    return {"executor": result.executor, **result.conditions, **provenance}
+    return {"executor": result.executor, **result.conditions, **setup_of(result)}
 
 
 def _differences(a: Mapping[str, _T], b: Mapping[str, _T]) -> dict[str, tuple[_T | None, _T | None]]:

@@ -80,6 +80,11 @@ def distinctions(results: Sequence[Result]) -> list[list[str]]:
     return [[each for each in result.overrides if each not in shared] for result in results]
 
 
+def setup_of(result: Result) -> dict[str, str]:
+    """Its provenance, without the parts that differ for every run."""
+    return {key: value for key, value in result.provenance.items() if key not in ("time", "inputs_digest")}
+
+
 def standing_of(item: Mapping[str, Any]) -> str:
     """The verdict of a piece of advice, and the gain that it is expected to bring."""
     gain = item.get("expected_gain")

@@ -12,6 +12,7 @@ from tilesweep.report.figures import (
     columns,
     distinctions,
     rank_of,
+    setup_of,
     standing_of,
     ties_of,
     time_of,
@@ -162,9 +163,9 @@ def _setbacks(heading: str, results: list[Result]) -> Markup | None:
 def _footer(results: Sequence[Result]) -> Markup:
     values: dict[str, dict[str, None]] = {}
     for result in results:
-        for key, value in result.provenance.items():
+        for key, value in setup_of(result).items():
             values.setdefault(key, {})[value] = None
-    times = sorted(values.pop("time", ()))
+    times = sorted(result.provenance["time"] for result in results if "time" in result.provenance)
     when = [f"from {times[0]} to {times[-1]}"] if times else []
     return tag("footer", " · ".join([*when, *(f"{key} {', '.join(seen)}" for key, seen in values.items())]))
 

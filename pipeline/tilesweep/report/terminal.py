@@ -93,7 +93,8 @@ class Terminal:
 
     def _ranking(self, ranking: Ranking) -> None:
         self.console.print()
-        self.prose(f"{ranking.contest}: {basis_of(ranking.contest)}", style="bold")
+        self.prose(str(ranking.contest), style="bold")
+        self.prose(f"({basis_of(ranking.contest)})", style="cyan")
         self._table(ranking)
         best, places = ranking.best, ranking.places
         if len(places) > MAX_ROWS:

@@ -8,8 +8,8 @@ from tilesweep.tracking.result import Result
 
 # Measurements that differ in any of these answer different questions.
 LIKE_CONDITIONS = ("device", "cache", "fill")
-# Two predictions tie when they would print alike.
-_LEAST_GAP = 1e-4
+# The model is far coarser than this, so it does not tell closer times apart.
+PREDICTED_TIE = 0.005
 
 
 class Contest(NamedTuple):
@@ -56,8 +56,10 @@ def is_tie(first: Result, second: Result) -> bool:
     a, b = first.time_us, second.time_us
     if a is None or b is None:
         return False
+    if first.basis == "predicted":
+        return abs(a - b) <= PREDICTED_TIE * min(a, b)
     noise = a * first.metrics.get("measured.noise", 0) + b * second.metrics.get("measured.noise", 0)
-    return abs(a - b) <= max(noise, _LEAST_GAP * min(a, b))
+    return abs(a - b) <= noise
 
 
 def rankings(results: Iterable[Result]) -> list[Ranking]:

@@ -80,13 +80,13 @@ def config_run(key: str, result: Result, parent: str | None) -> Run:
     columns = ["kind", "advice", "evidence", "overrides", "verdict"]
     ran = {"kernel": result.kernel, "target": result.target, "executor": result.executor}
     # The same on every attempt, so that MLflow sees a metric sent twice as one.
-    finished = _finished_ms(result)
+    started, ended = _span_ms(result, result.folder)
     return Run(
         key,
         label(result),
         "FAILED" if result.status.is_failure else "FINISHED",
-        started_ms=finished,
-        ended_ms=finished,
+        started_ms=started,
+        ended_ms=ended,
         params={**flatten(result.config), **ran},
         metrics=result.metrics,
         tags=tags,
@@ -149,12 +149,13 @@ def _advice_tags(advice: list[dict[str, Any]]) -> dict[str, str]:
     return tags
 
 
-def _finished_ms(result: Result) -> int:
+def _span_ms(result: Result, folder: Path) -> tuple[int, int]:
+    """From when the result was begun to when it was saved."""
+    saved = int((folder / FILE_NAME).stat().st_mtime * 1000)
     try:
-        return int(datetime.fromisoformat(result.provenance["time"]).timestamp() * 1000)
+        return min(saved, int(datetime.fromisoformat(result.provenance["time"]).timestamp() * 1000)), saved
     except (KeyError, ValueError):
-        assert result.folder is not None
-        return int((result.folder / FILE_NAME).stat().st_mtime * 1000)
+        return saved, saved
 
 
 def _files(folder: Path) -> list[str]:

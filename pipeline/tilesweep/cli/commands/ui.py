@@ -9,11 +9,13 @@ import argparse
 import contextlib
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from urllib.parse import urlencode
 
 from tilesweep.errors import InputError, TilesweepError
 from tilesweep.spec.names import suggestion
@@ -23,6 +25,7 @@ from tilesweep.tracking.tracker import Tracker
 
 HOST = "127.0.0.1"
 _KEYS = ("output_dir", "tracking.uri", "tracking.experiment")
+_COLUMNS = "metrics.`measured.time_us`,metrics.`predicted.time_us`,tags.`status`,tags.`decisions`"
 # Leads the server's process group, and ends the group when its input closes: that is, when we die in any way.
 _GUARD = """
 import os, signal, subprocess, sys, threading
@@ -110,11 +113,23 @@ def _serve(store: Destination, port: int) -> None:
         while guard.poll() is None and not _is_listening(port):
             time.sleep(0.2)
         if guard.poll() is None:
-            print(f"Open http://{HOST}:{port}/#/experiments (Ctrl-C stops it)", flush=True)
+            print(f"Ctrl-C stops it. Open\nhttp://{HOST}:{port}/#{_first_page(store)}", flush=True)
             guard.wait()
         log.seek(0)
         last = log.read().decode(errors="replace").strip().splitlines()[-3:]
         raise TilesweepError("the MLflow server stopped:\n" + without_secrets("\n".join(last)))
+
+
+def _first_page(store: Destination) -> str:
+    """The runs of the experiment last used, with times as columns. By itself the UI opens on LLM traces."""
+    view = {"workflowType": "machine_learning"}
+    if store.file:
+        with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(store.file)) as database:
+            query = "SELECT experiment_id FROM runs WHERE lifecycle_stage = 'active' ORDER BY start_time DESC"
+            if latest := database.execute(query).fetchone():
+                view["selectedColumns"] = _COLUMNS
+                return f"/experiments/{latest[0]}/runs?{urlencode(view, safe=',')}"
+    return f"/experiments?{urlencode(view)}"
 
 
 def _is_listening(port: int) -> bool:
