@@ -32,18 +32,21 @@ INLINE Panels stage_weights(const Arguments* x, const Box* stage, i64 thread) {
   if (WEIGHTS == IN_PANELS) return packed_weights(x, stage);
   const i64 depth = stage->depth, whole = stage->cols / TILE_N * TILE_N;
   const i64 col_stride = WEIGHTS == ALONG_K ? x->k : 1, k_stride = WEIGHTS == ALONG_K ? 1 : x->n;
-  const float* b = (const float*)x->b + stage->batch * x->n * x->k + stage->col * col_stride + stage->k * k_stride;
+  const float* b =
+      (const float*)x->b + stage->batch * x->n * x->k + stage->col * col_stride + stage->k * k_stride;
   float* panels = x->panels + thread * x->stage_n * x->stage_k;
 
   const i64 quick = WEIGHTS == ALONG_K ? depth / 4 * 4 : depth;
   if (WEIGHTS == ALONG_K) {
     for (i64 j = 0; j < whole; j += 4)
       for (i64 k = 0; k < quick; k += 4)
-        transpose_four(panels + (j - j % TILE_N) * depth + k * TILE_N + j % TILE_N, b + j * col_stride + k, col_stride);
+        transpose_four(panels + (j - j % TILE_N) * depth + k * TILE_N + j % TILE_N, b + j * col_stride + k,
+                       col_stride);
   } else {
     for (i64 k = 0; k < quick; ++k)
       for (i64 j = 0; j < whole; j += TILE_N)
-        EACH(v, VECTORS)((Floats*)(panels + j * depth + k * TILE_N))[v] = ((const Floats*)(b + k * k_stride + j))[v];
+        EACH(v, VECTORS)((Floats*)(panels + j * depth + k * TILE_N))[v] =
+            ((const Floats*)(b + k * k_stride + j))[v];
   }
   // What is left: the last few K indices, and a last panel that is filled up with zeros.
   for (i64 j = 0; j < stage->cols; j += TILE_N)
@@ -53,21 +56,41 @@ INLINE Panels stage_weights(const Arguments* x, const Box* stage, i64 thread) {
   return (Panels){(const char*)panels, panel_bytes(depth)};
 }
 
-INLINE void add_outer_product(int rows, const float* a, i64 stride, const Floats* b, Floats sums[TILE_M][VECTORS]) {
-  EACH(r, rows) EACH(v, VECTORS) sums[r][v] += a[r * stride] * b[v];
+// Three rows share a pointer, because an address can hold a base and one or two strides.
+typedef struct {
+  const char* base[(TILE_M + 2) / 3];
+  i64 stride;  // bytes
+} Rows;
+
+INLINE void add_outer_product(int rows, const Rows* a, int k, const Floats* b, Floats sums[TILE_M][VECTORS]) {
+  EACH(r, rows) {
+    const float* row = (const float*)(a->base[r / 3] + r % 3 * a->stride);
+    EACH(v, VECTORS) sums[r][v] += row[k] * b[k * VECTORS + v];
+  }
+}
+
+INLINE void advance(int rows, Rows* a, int depth) {
+  EACH(i, (rows + 2) / 3) {
+    a->base[i] += depth * sizeof(float);
+    OPAQUE(a->base[i]);
+  }
+  OPAQUE(a->stride);
 }
 
 INLINE void multiply(const Arguments* x, const Box* tile, int rows, const char* panel, Ahead ahead,
                      Floats sums[TILE_M][VECTORS]) {
-  const i64 stride = x->k;
-  const float* a = x->a + tile->row * stride + tile->k;
+  Rows a = {.stride = x->k * sizeof(float)};
+  EACH(i, (rows + 2) / 3) a.base[i] = (const char*)(x->a + (tile->row + 3 * i) * x->k + tile->k);
   const Floats* b = (const Floats*)panel;
   UNROLLED(UNROLL)
-  for (i64 left = tile->depth / TILE_K; left > 0; --left, a += TILE_K, b += TILE_K * VECTORS) {
+  for (i64 left = tile->depth / TILE_K; left > 0; --left, b += TILE_K * VECTORS) {
     prefetch_lines(&ahead, ceil_div(panel_bytes(TILE_K), LINE_BYTES));
-    EACH(k, TILE_K) add_outer_product(rows, a + k, stride, b + k * VECTORS, sums);
+    EACH(k, TILE_K) add_outer_product(rows, &a, k, b, sums);
+    advance(rows, &a, TILE_K);
   }
   UNROLLED(1)
-  for (i64 left = tile->depth % TILE_K; left > 0; --left, ++a, b += VECTORS)
-    add_outer_product(rows, a, stride, b, sums);
+  for (i64 left = tile->depth % TILE_K; left > 0; --left, b += VECTORS) {
+    add_outer_product(rows, &a, 0, b, sums);
+    advance(rows, &a, 1);
+  }
 }

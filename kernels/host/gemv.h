@@ -1,8 +1,8 @@
 // host_gemv: int8 activations against panels of Q8_0 or Q4_0 weights. A lane is a column of the output,
 // so no sum ever crosses lanes.
 //
-// For each group of 32 along K, a panel has TILE_N f16 scales and then WORDS rows of TILE_N words. Word w of a
-// column holds bytes 4w to 4w + 3 of its stored block's codes.
+// For each group of 32 along K, a panel has TILE_N f16 scales and then WORDS rows of TILE_N words. Word w of
+// a column holds bytes 4w to 4w + 3 of its stored block's codes.
 #pragma once
 
 #include "dot.h"
@@ -14,12 +14,15 @@ _Static_assert(TILE_K % GROUP == 0, "a tile is whole groups deep");
 typedef int Word __attribute__((aligned(1), may_alias));
 
 INLINE i64 panel_bytes(i64 depth) { return depth / GROUP * GROUP_BYTES; }
-INLINE Panels stage_weights(const Arguments* x, const Box* stage, i64 thread) { return packed_weights(x, stage); }
+INLINE Panels stage_weights(const Arguments* x, const Box* stage, i64 thread) {
+  return packed_weights(x, stage);
+}
 
 INLINE Words in_every_lane(int word) { return (Words){0} + word; }
 
 // `group` counts the activations' groups through all rows.
-INLINE void add_group(const Arguments* x, int rows, i64 group, const char* record, Floats sums[TILE_M][VECTORS]) {
+INLINE void add_group(const Arguments* x, int rows, i64 group, const char* record,
+                      Floats sums[TILE_M][VECTORS]) {
   const Words* codes = (const Words*)(record + 2 * TILE_N);
   const int offset = WEIGHT_BITS == 8 ? BYTE_OFFSET : 8;
   EACH(r, rows) {
@@ -29,14 +32,14 @@ INLINE void add_group(const Arguments* x, int rows, i64 group, const char* recor
     EACH(v, VECTORS) dots[v] = in_every_lane(-offset * x->a_sums[own]);
     UNROLLED(2)
     for (int w = 0; w < WORDS; ++w) EACH(v, VECTORS) {
-      const Words weights = codes[w * VECTORS + v];
-      if (WEIGHT_BITS == 8) {
-        dots[v] = dot_bytes(dots[v], weights, in_every_lane(a[w]));
-      } else {  // byte j holds weights j and j + 16
-        dots[v] = dot_nibbles(dots[v], weights & 0x0f0f0f0f, in_every_lane(a[w]));
-        dots[v] = dot_nibbles(dots[v], weights >> 4 & 0x0f0f0f0f, in_every_lane(a[w + 4]));
+        const Words weights = codes[w * VECTORS + v];
+        if (WEIGHT_BITS == 8) {
+          dots[v] = dot_bytes(dots[v], weights, in_every_lane(a[w]));
+        } else {  // byte j holds weights j and j + 16
+          dots[v] = dot_nibbles(dots[v], weights & 0x0f0f0f0f, in_every_lane(a[w]));
+          dots[v] = dot_nibbles(dots[v], weights >> 4 & 0x0f0f0f0f, in_every_lane(a[w + 4]));
+        }
       }
-    }
     EACH(v, VECTORS) {
       const Floats scales = widen_halves(record + 2 * v * LANES) * x->a_scales[own];
       sums[r][v] += __builtin_convertvector(dots[v], Floats) * scales;
@@ -59,7 +62,8 @@ typedef union {
   int bits;
 } Bits;
 
-// The launch before the product: a block turns one row of activations into int8, with a scale and a sum a group.
+// The launch before the product: a block turns one row of activations into int8, with a scale and a sum a
+// group.
 void tilesweep_quantise(const Arguments* x, i64 row, i64 thread) {
   const float least_normal = 0x1p-126f;
   const Bits rounder = {0x1.8p23f};  // added to a small number, it leaves the nearest integer in the low bits

@@ -55,7 +55,8 @@ static void relax(unsigned spins) {
 }
 
 static void take_blocks(const Launch* launch, i64 thread) {
-  for (i64 block; (block = pool.next_block++) < launch->blocks;) launch->entry(launch->arguments, block, thread);
+  for (i64 block; (block = pool.next_block++) < launch->blocks;)
+    launch->entry(launch->arguments, block, thread);
 }
 
 static void await_round_after(unsigned seen, i64 awake_until) {

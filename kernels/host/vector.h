@@ -9,6 +9,9 @@ typedef int Words __attribute__((vector_size(4 * LANES), aligned(1), may_alias))
 #define UNROLLED(count) PRAGMA(GCC unroll count)
 // A loop over a register tile must vanish, or the tile would live in memory.
 #define EACH(index, count) UNROLLED(64) for (int index = 0; index < (count); ++index)
+// Hides what a variable holds. Left to itself, GCC precomputes every offset of an unrolled loop, and spills
+// them.
+#define OPAQUE(variable) __asm__("" : "+r"(variable))
 
 enum { LINE_BYTES = 64 };
 

@@ -32,8 +32,11 @@ typedef struct {
 
 INLINE void prefetch_lines(Ahead* ahead, int lines) {
   if (PREFETCH == 0) return;
-  EACH(line, lines) __builtin_prefetch(ahead->next + line * ahead->pace);
-  ahead->next += lines * ahead->pace;
+  EACH(line, lines) {
+    __builtin_prefetch(ahead->next);
+    ahead->next += ahead->pace;
+    OPAQUE(ahead->next);
+  }
 }
 
 // Each kernel defines these three.
@@ -109,7 +112,8 @@ static __attribute__((noinline)) void run_tile(const Arguments* x, const Box* ti
 // Partitions go row by row. In a partition, tiles go column by column, so that a panel is reused from L1.
 static void run_stage(const Arguments* x, const Box* stage, Panels panels) {
   const i64 bytes = panel_bytes(stage->depth);
-  // What is used next lies further down the same panel if the stage is one panel wide, else in the next panel.
+  // What is used next lies further down the same panel if the stage is one panel wide, else in the next
+  // panel.
   const i64 lead = PREFETCH * (stage->cols <= TILE_N ? bytes : panels.stride);
   Box tile = *stage;
   for (i64 top = 0; top < stage->rows; top += x->partition_m) {

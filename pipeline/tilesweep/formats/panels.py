@@ -38,7 +38,7 @@ class Panels(Packing):
 
     @abstractmethod
     def _matching_views(self, rows: "Array", records: "Array") -> "Iterator[tuple[Array, Array]]":
-        """Parts of the rows, (count, blocks, ...), each with its place in the records, (panels, r, blocks, ...)."""
+        """Parts of the rows, (count, blocks, ...), each with its place, (panels, r, blocks, ...)."""
 
     def panel_stride(self, k: int) -> int:
         records = k // self.weights.block_weights + self.end_padding

@@ -1,5 +1,6 @@
 """Runs and times plans on this machine's CPU."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -54,6 +55,8 @@ class HostExecutor:
             warnings.append(f"no baseline: NumPy's BLAS cannot be held to {threads} threads")
         if threads > cpu.sms:
             warnings.append(f"{threads} threads share the {cpu.sms} cores that this process may use")
+        if (load := os.getloadavg()[0]) > (os.cpu_count() or 1) + 1:
+            warnings.append(f"the machine is busy (load average {load:.0f}), so do not trust these times")
         return replace(result, warnings=(*result.warnings, *warnings))
 
 

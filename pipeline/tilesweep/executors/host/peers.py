@@ -76,10 +76,13 @@ def plain_weights(job: Job) -> Array:
         return job.arrays["b"]
     weights = np.empty((problem.batch, problem.n, problem.k), np.float32)
     for matrix, panels in zip(weights, job.arrays["b"], strict=True):
-        stored = np.empty((problem.n, problem.weight_row_bytes), np.uint8) if problem.is_quantised else matrix
+        if not problem.is_quantised:
+            packing.unpack(panels, matrix)
+            continue
+        stored = np.empty((problem.n, problem.weight_row_bytes), np.uint8)
         packing.unpack(panels, stored)
         rows = max(_DEQUANTISED_AT_ONCE // problem.k, 1)
-        for first in range(0, problem.n, rows) if problem.is_quantised else ():
+        for first in range(0, problem.n, rows):
             matrix[first : first + rows] = quantised.dequantise(stored[first : first + rows], problem.weights)
     return weights if problem.b_layout is Layout.NK else weights.swapaxes(1, 2)
 

@@ -47,7 +47,7 @@ class Work:
 
 
 class Sampler:
-    """A call times one sample, in microseconds a run. With `cache_bytes`, operands come from beyond that cache."""
+    """A call times one sample, in microseconds a run. With `cache_bytes`, operands start outside the cache."""
 
     def __init__(self, work: Work, cache_bytes: int | None) -> None:
         rotated = sum(array.nbytes for name, array in work.arrays.items() if name not in work.workspaces)
@@ -86,7 +86,7 @@ class Sampler:
 
 
 def await_idle_threads() -> None:
-    """A library's threads spin for a while after its call, and would take cores from whoever is timed next."""
+    """A library's threads spin on after its call, and would take cores from whoever is timed next."""
     deadline = time.monotonic() + _MOST_SETTLING_SECONDS
     own = str(threading.get_native_id())
     while time.monotonic() < deadline:

@@ -63,7 +63,7 @@ def assemble(order: Order, isa: InstructionSet, product: Product) -> Plan:
     macros = {
         f"ISA_{isa.name.upper()}": 1,
         "LANES": isa.lanes,
-        **{"TILE_M": tile.m, "TILE_N": tile.n, "TILE_K": tile.k},
+        "TILE_M": tile.m, "TILE_N": tile.n, "TILE_K": tile.k,
         "UNROLL": choices.unroll or 1,
         "PREFETCH": choices.prefetch or 0,
         "FUSED": int(bool(problem.epilogue) and not after),

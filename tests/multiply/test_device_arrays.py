@@ -1,0 +1,71 @@
+"""`matmul` on the pretend GPU, where the real kernels run on the emulator. The array types are stand-ins."""
+
+import numpy as np
+import pytest
+
+from support.fake_gpu.arrays import STREAM, with_cupy_arrays, with_torch_tensors
+from support.fake_gpu.plug import fake_gpu
+from tilesweep import InputError, matmul, pack_weights
+from tilesweep.formats import quantised
+from tilesweep.registry.catalog import kernel_named
+from tilesweep.spec.types import WeightFormat
+
+A, W, BIAS = (np.random.default_rng(0).integers(-3, 4, s).astype("f2") for s in ((24, 64), (40, 64), (40,)))
+
+
+@pytest.fixture
+def machine():
+    with fake_gpu() as machine:
+        yield machine
+
+
+@pytest.fixture(params=[with_cupy_arrays, with_torch_tensors])
+def upload(request, machine, monkeypatch):
+    return request.param(machine, monkeypatch)
+
+
+def test_arrays_are_used_in_place_on_the_current_stream(machine, upload):
+    a, w, bias, out = map(upload, (A, W, BIAS, np.zeros((24, 40), "f2")))
+    before = machine.calls.copy()
+    assert matmul(a, w.swapaxes(0, 1), ["bias", "relu"], operands=[bias], out=out) is out
+    assert np.array_equal(out.values(), np.maximum(A @ W.T + BIAS, 0))
+    made = machine.calls - before
+    assert made["launch"] == 1 and not {"array", "malloc", "memcpyAsync", "synchronize"} & set(made)
+    assert machine.streams == {STREAM}
+
+
+@pytest.mark.slow
+def test_a_misaligned_or_strided_view_is_copied_and_workspaces_are_supplied(upload):
+    a = upload(np.concatenate([A[0, :1], A[0]]))[1:]
+    w = upload(np.repeat(W, 2, axis=0))[::2]
+    settings = {"decisions.enable_split_k.k_slices": 2, "tiling.partition_size.k": 2}
+    out = kernel_named("simt").mmm(settings)(a, w, b_layout="nk", out_dtype="f32")
+    assert type(out) is type(a) and np.array_equal(out.values(), W.astype("f4") @ A[0])
+
+
+@pytest.mark.slow
+def test_weights_are_packed_once_on_the_device(machine, upload):
+    a = A[:2].astype("f4")
+    a[:, ::32] = 127
+    blocks, on_device = quantised.quantise(W, WeightFormat.Q8_0), upload(a)
+    expected = a @ quantised.dequantise(blocks, WeightFormat.Q8_0).T
+    for source in (blocks, upload(blocks)):
+        out = matmul(on_device, pack_weights(source, weights="q8_0", like=on_device))
+        np.testing.assert_allclose(out.values(), expected, rtol=1e-6, atol=1e-3)
+    dense = pack_weights(upload(W), b_layout="nk")
+    assert np.array_equal(matmul(upload(A), dense).values(), A @ W.T)
+
+
+def test_arrays_must_be_in_one_place(upload):
+    with pytest.raises(InputError, match="on GPU 0, but b is a NumPy array"):
+        matmul(upload(A), W.T)
+    with pytest.raises(InputError, match="it is a host kernel"):
+        matmul(upload(A.astype("f4")), upload(W.T.astype("f4")), kernel="host_gemm")
+
+
+def test_a_gradient_is_never_dropped_silently(machine, monkeypatch):
+    upload = with_torch_tensors(machine, monkeypatch)
+    a = upload(A)
+    a.requires_grad = True
+    with pytest.raises(InputError, match="no gradient"):
+        matmul(a, upload(W), ["bias", "relu"], operands=[upload(BIAS)], b_layout="nk")

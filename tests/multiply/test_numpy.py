@@ -1,0 +1,149 @@
+import copy
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from tilesweep import InputError, matmul, pack_weights
+from tilesweep.formats import quantised
+from tilesweep.multiply import calls
+from tilesweep.registry.catalog import kernel_named
+from tilesweep.spec.types import WeightFormat
+
+
+def whole(*shape):
+    """Small whole numbers, so that every product is exact."""
+    return np.random.default_rng(shape).integers(-4, 5, shape).astype(np.float32)
+
+
+A, B = whole(70, 64), whole(64, 37)
+
+
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        (A, B),
+        (A, whole(37, 64).T),
+        (whole(64, 70).T, whole(128, 74)[::2, ::-2]),
+        (whole(2, 35, 64), B),
+        (whole(2, 3, 50, 64), whole(2, 3, 64, 5)),
+        (whole(64), B),
+        (A, whole(64, 1)),
+        (np.frombuffer(b"\0" + A.tobytes(), np.float32, offset=1).reshape(A.shape), B),
+        (whole(0, 64), B),
+        (A, whole(64, 0)),
+    ],
+    ids=lambda array: f"{array.shape}{array.strides}",
+)
+def test_it_is_a_at_b(a, b):
+    out = matmul(a, b)
+    assert out.dtype == np.float32 and np.array_equal(out, a @ b)
+    if b.size:
+        assert np.array_equal(matmul(a, pack_weights(b)), a @ b)
+
+
+def test_steps_take_their_operands_in_order():
+    rows, bias, residual = whole(70), whole(37), whole(70, 37)
+    steps, out = [{"mul": "per_row"}, "bias", "relu", "residual"], np.empty((70, 37), np.float32)
+    b = pack_weights(B.T, b_layout="nk")
+    assert matmul(A, b, epilogue=steps, operands=[rows, bias, residual], out=out) is out
+    assert np.array_equal(out, np.maximum(A @ B * rows[:, None] + bias, 0) + residual)
+
+
+@pytest.mark.parametrize("weights", [WeightFormat.Q8_0, WeightFormat.Q4_0])
+def test_quantised_weights_come_from_floats_or_stored_blocks(weights):
+    a = whole(3, 64)
+    a[:, ::32] = 127  # so that the activations lose nothing to int8
+    blocks = quantised.quantise(B.T, weights)
+    out = matmul(a, pack_weights(blocks, weights=weights))
+    np.testing.assert_allclose(out, a @ quantised.dequantise(blocks, weights).T, rtol=1e-6, atol=1e-3)
+    assert np.array_equal(out, matmul(a, pack_weights(B, weights=weights)))
+
+
+def test_packed_weights_are_a_copy_that_serves_any_number_of_rows():
+    b = B.copy()
+    packed = pack_weights(b)
+    b[:] = 0
+    assert packed.shape == B.shape
+    for a in (A, A[:1]):
+        assert np.array_equal(matmul(a, packed), a @ B)
+    with pytest.raises(TypeError, match="pack them again"):
+        copy.deepcopy(packed)
+
+
+def test_mmm_uses_its_own_kernel_and_plans_once(monkeypatch):
+    plans, real = [], calls.HOST.runner
+    monkeypatch.setattr(calls.HOST, "runner", lambda plan: plans.append(plan) or real(plan))
+    multiply = kernel_named("host_gemm_portable").mmm({"schedule.threads": 2})
+    packed = multiply.pack(B)
+    for _ in range(3):
+        assert np.array_equal(multiply(A, packed), A @ B)
+    assert [(plan.kernel, plan.main_launch.threads) for plan in plans] == [("host_gemm_portable", 2)]
+
+
+def test_threads_may_call_at_once():
+    def repeat(seed):
+        b = np.roll(B, seed)
+        settings = {"schedule.threads": 2 + seed % 2}
+        return all(np.array_equal(matmul(A, b, settings=settings), A @ b) for _ in range(100))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(repeat, range(4)))
+
+
+@pytest.mark.slow
+def test_a_forked_child_gets_threads_of_its_own():
+    script = """
+import os, numpy as np, tilesweep
+a = np.ones((200, 200), np.float32)
+right = lambda: (tilesweep.matmul(a, a, settings={"schedule.threads": 2}) == 200).all()
+assert right()
+if os.fork() == 0:
+    os._exit(0 if right() else 1)
+assert os.wait()[1] == 0 and right()
+"""
+    subprocess.run([sys.executable, "-W", "ignore", "-c", script], check=True, timeout=120)
+
+
+SQUARE = whole(64, 64)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: matmul(A.tolist(), B), "a is a list"),
+        (lambda: matmul(A.astype("f8"), B.astype("f8")), "a is float64, but the kernels .* take float32"),
+        (lambda: matmul(A.astype(">f4"), B), "a is >f4"),
+        (lambda: matmul(A, B.astype("f2")), "but b is float16"),
+        (lambda: matmul(A, B.T), "pass b.T"),
+        (lambda: matmul(A, B[:, 0]), "two axes"),
+        (lambda: matmul(A, whole(3, 64, 5)), "batches"),
+        (lambda: matmul(whole(3, 0), whole(0, 3)), "problem.k"),
+        (lambda: matmul(A, B, "rleu"), "did you mean relu"),
+        (lambda: matmul(A, B, operands=[B]), "needs operands"),
+        (lambda: matmul(A, B, out=np.empty((70, 36), "f4")), r"out must be float32 of shape \(70, 37\)"),
+        (lambda: matmul(A, B, out=np.empty((37, 70), "f4").T), "contiguous"),
+        (lambda: matmul(A, B, out=np.frombuffer(bytes(70 * 37 * 4), "f4").reshape(70, 37)), "writable"),
+        (lambda: matmul(A, SQUARE, out=A), "overlaps"),
+        (lambda: matmul(A, B, out_dtype="f16"), "cannot store f16"),
+        (lambda: matmul(A, B, kernel="mma"), "it is a cuda kernel"),
+        (lambda: matmul(A, B, kernel="host_gemv"), "pack them with pack_weights"),
+        (lambda: matmul(A, B, settings={"load_width": "int4"}), "no meaning on the host"),
+        (
+            lambda: matmul(
+                A,
+                pack_weights(B, kernel="host_gemm_portable", settings={"tiling.tile_size.n": 4}),
+                settings={"tiling.tile_size.n": 8},
+            ),
+            "packed for another",
+        ),
+        (lambda: pack_weights(B[:60], weights="q8_0"), "multiple of 32"),
+        (lambda: pack_weights(np.zeros((4, 35), "u1"), weights="q8_0"), "not whole q8_0 blocks"),
+        (lambda: pack_weights(np.zeros((4, 144), "u1"), weights="q4_k"), "host_gem.* does not take"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(InputError, match=message):
+        call()

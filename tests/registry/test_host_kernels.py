@@ -1,0 +1,229 @@
+"""Tests that a host kernel gets by being declared, and the rules that all of them share."""
+
+import contextlib
+import platform
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from support.enrolment import (
+    CUDA_KERNELS,
+    H100,
+    example_problem,
+    label,
+    operand_kinds,
+    plans_apart_in,
+    steps_for,
+)
+from support.host import CPU, HOST_KERNELS, check_derived_shapes, f32, host_plan, runnable
+from tilesweep.errors import Rejected
+from tilesweep.executors.host import HostExecutor
+from tilesweep.registry.catalog import kernel_named
+from tilesweep.registry.host import code
+from tilesweep.registry.selection import select
+from tilesweep.spec.problem import Shape
+from tilesweep.spec.settings import KEYS, Settings
+from tilesweep.stages.build import build
+from tilesweep.validation.cases import Case
+from tilesweep.validation.compare import compare
+from tilesweep.validation.inputs import make_inputs, make_job
+from tilesweep.validation.run import check_cases
+
+EACH_KERNEL = pytest.mark.parametrize("kernel", [runnable(kernel) for kernel in HOST_KERNELS], ids=str)
+GEMM, GEMV = kernel_named("host_gemm"), kernel_named("host_gemv")
+TWO_THREADS = {"schedule.threads": 2}
+CHAINS = 3
+
+
+def with_one_packing(kernel):
+    return [replace(kernel, packings=(pair,)) for pair in kernel.packings]
+
+
+def problem_for(kernel, m=70, **changes):
+    return example_problem(kernel, CPU, **changes).with_shape(Shape(m, 100, 256))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "b"),
+    [runnable(one, one.regular_pack_b()) for kernel in HOST_KERNELS for one in with_one_packing(kernel)],
+    ids=str,
+)
+def test_every_packing_passes_every_derived_shape(kernel, b):
+    plan = host_plan(kernel, problem_for(kernel), TWO_THREADS)
+    assert plan.packings[1] == b
+    check_derived_shapes(kernel, plan)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("slices", [1, 3])
+@pytest.mark.parametrize(
+    ("kernel", "kind", "chain"),
+    [runnable(k, kind, n) for k in HOST_KERNELS for kind in operand_kinds(k) for n in range(CHAINS)],
+    ids=label,
+)
+def test_every_step_with_every_kind_of_weights(kernel, kind, chain, slices):
+    problem = problem_for(kernel, **kind, epilogue=list(steps_for(kind)[chain::CHAINS]))
+    settings = {"decisions.enable_split_k.k_slices": slices, "tiling.partition_size.k": 2}
+    plan = host_plan(kernel, problem.with_shape(Shape(15, 100, 256, 2)), settings)
+    assert not check_cases("host", [Case(plan)], build(plan)).failure
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(8))
+@EACH_KERNEL
+def test_settings_drawn_together_pass_every_derived_shape(kernel, seed):
+    draw = random.Random(f"{kernel}{seed}")
+    kernel = draw.choice(with_one_packing(kernel))
+    problem = problem_for(kernel, draw.choice([5, 70]), epilogue=["bias"])
+    space = kernel.kernel.space(problem, CPU)
+    for _ in range(500):
+        settings = {key: draw.choice(values) for key, values in space.items() if draw.random() < 0.5}
+        with contextlib.suppress(Rejected):
+            plan = host_plan(kernel, problem, settings)
+            break
+    check_derived_shapes(kernel, plan)
+
+
+@pytest.mark.parametrize("kernel", [GEMM, GEMV], ids=str)
+def test_every_level_of_blocking_with_split_k_and_steps(kernel):
+    levels = ("partition_size.m", "partition_size.n", "partition_size.k", "stage_size.m", "stage_size.n")
+    settings = {f"tiling.{key}": 2 for key in levels} | TWO_THREADS | {"schedule.band_width": 2}
+    settings |= {f"tiling.global_partition_size.{key}": 2 for key in ("m", "n", "batches")}
+    problem = problem_for(kernel, epilogue=[{"mul": "per_row"}, "bias", "relu", "residual"])
+    for slices in (1, 3):
+        plan = host_plan(kernel, problem, settings | {"decisions.enable_split_k.k_slices": slices})
+        check_derived_shapes(kernel, plan)
+
+
+def test_a_refused_step_runs_in_a_separate_launch():
+    fussy = GEMM.with_can_fuse(lambda step: step.operation != "relu")
+    plan = host_plan(fussy, problem_for(GEMM, epilogue=[{"mul": "per_row"}, "bias", "relu", "residual"]))
+    assert len(plan.launches) == 2
+    assert not check_cases("host", [Case(plan)], build(plan)).failure
+
+
+@pytest.mark.parametrize("kernel", [GEMM, GEMV], ids=str)
+def test_every_setting_in_the_space_changes_the_code_or_its_launch(kernel):
+    problem = problem_for(kernel).with_shape(Shape(600, 2048, 2048))
+    for key in kernel.kernel.space(problem, CPU):
+        base = {"schedule.order": "banded"} if key == "schedule.band_width" else None
+        if base:
+            low, high = (host_plan(kernel, problem, base | {key: width}) for width in (2, 4))
+        else:
+            low, high = plans_apart_in(kernel, problem, key, CPU)
+        assert (low.program, low.launches) != (high.program, high.launches), key
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", ["decisions.unroll_loop.factor", "decisions.prefetch_memory.distance"])
+@pytest.mark.parametrize("kernel", [GEMM, GEMV], ids=str)
+def test_unrolling_and_prefetching_reach_the_machine_code(kernel, key):
+    low, high = plans_apart_in(kernel, problem_for(kernel), key, CPU)
+    assert build(low).library != build(high).library
+
+
+@pytest.mark.parametrize("kernel", [GEMM, GEMV], ids=str)
+def test_a_setting_outside_the_space_is_refused_with_its_reason(kernel):
+    problem = problem_for(kernel)
+    offered = {*kernel.kernel.space(problem, CPU), "tiling.stage_size.k"}
+    refused = [key for key in KEYS if key not in offered and "use_larger_tiles" not in key]
+    assert len(refused) == 9
+    for key in refused:
+        value = "int4" if key == "load_width" else 2 if "cluster" in key or "blocks" in key else True
+        with pytest.raises(Rejected, match=f"{key} has no meaning on the host: "):
+            host_plan(kernel, problem, {key: value})
+
+
+@pytest.mark.parametrize(
+    ("kernel", "settings", "message"),
+    [
+        ("host_gemm_portable", {"tiling.tile_size.n": 6}, "vectors of 4; the next is 8"),
+        ("host_gemm_portable", {"tiling.tile_size.m": 8}, "keeps 16 vectors of sums"),
+        ("host_gemm_portable", {"tiling.tile_size.m": 17}, "the most is 16"),
+        ("host_gemm_portable", {"tiling.tile_size.k": 64}, "the most is 32"),
+        ("host_gemm_portable", {"tiling.stage_size.n": 60000}, "one K step of a stage would read"),
+        ("host_gemm_portable", {"schedule.threads": 5000}, "the most is 1024"),
+        ("host_gemv_portable", {"tiling.tile_size.k": 48}, "the next is 64"),
+        ("host_gemv_portable", {"decisions.enable_split_k.k_slices": 9}, "the most is 8"),
+    ],
+)
+def test_limits_come_with_their_numbers(kernel, settings, message):
+    with pytest.raises(Rejected, match=message):
+        host_plan(kernel_named(kernel), problem_for(kernel_named(kernel)), settings)
+
+
+def test_larger_tiles_grow_the_stage():
+    wanted = {"decisions.use_larger_tiles.tile_m": 768, "decisions.use_larger_tiles.tile_n": 1536}
+    assert host_plan(GEMM, f32(100, 100, 100), wanted).stage[:2] == (768, 1536)
+
+
+def test_each_platform_refuses_the_other():
+    for kernel in CUDA_KERNELS:
+        with pytest.raises(Rejected, match="does not run on host: it is a cuda kernel"):
+            kernel.plan(example_problem(kernel), CPU)
+    for kernel in HOST_KERNELS:
+        with pytest.raises(Rejected, match="does not run on h100: it is a host kernel; try target=host"):
+            kernel.plan(problem_for(kernel), H100)
+
+
+@pytest.mark.parametrize(
+    ("features", "gemm", "gemv"),
+    [
+        (("asimd",), "portable", "portable"),
+        (("avx2", "fma3", "f16c"), "avx2", "avx2"),
+        (("avx2", "fma3", "f16c", "avx512f"), "avx512", "avx2"),
+        (("avx2", "fma3", "f16c", "avx512f", "avx512vnni"), "avx512", "avx512"),
+    ],
+)
+def test_the_cpu_features_choose_the_variant(features, gemm, gemv, monkeypatch):
+    cpu = replace(CPU, features=features)
+    monkeypatch.setattr(code, "this_cpu", lambda: cpu)
+    for family, weights, variant in (("host_gemm", "dense", gemm), ("host_gemv", "q4_0", gemv)):
+        assert kernel_named(family).name == f"{family}_{variant}"
+        assert select(f32(1, 64, 64, weights=weights), cpu, Settings())[0].name == f"{family}_{variant}"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the x86 variants need an x86 compiler")
+@pytest.mark.parametrize("kernel", HOST_KERNELS, ids=str)
+def test_every_variant_compiles_without_warnings(kernel):
+    cpu = replace(CPU, features=kernel.kernel.isa.features)
+    for one in with_one_packing(kernel):
+        plan = one.plan(problem_for(one, epilogue=["bias", "gelu"]), cpu)
+        strict = replace(plan.program, options=(*plan.program.options, "-Wall", "-Werror"))
+        assert build(replace(plan, program=strict)).library
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["host_gemm", "host_gemv"])
+def test_the_templates_are_right_at_the_width_of_avx512(family):
+    """With the portable primitives, so that it runs anywhere. It does not prove the VNNI instructions."""
+    kernel = kernel_named(f"{family}_avx512")
+    cpu = replace(CPU, features=kernel.kernel.isa.features)
+    for one in with_one_packing(kernel):
+        plan = one.plan(problem_for(one, epilogue=["bias"]), cpu)
+        source = plan.program.source.replace("#define ISA_AVX512 1", "")
+        check_derived_shapes(one, replace(plan, program=replace(plan.program, source=source, options=())))
+
+
+@pytest.mark.parametrize(
+    "kernel", [runnable(kernel) for kernel in HOST_KERNELS if kernel.family == "host_gemv"], ids=str
+)
+def test_extreme_codes_scales_and_activations(kernel):
+    plan = host_plan(kernel, f32(5, 6, 64, weights="q8_0"))
+    inputs = make_inputs(Case(plan))
+    inputs.a[0, :4] = np.array([3000, -3000, 0, 1e-3])[:, None]
+    blocks = inputs.b.reshape(6, 2, 34)
+    blocks[0, :, 2:], blocks[1, :, 2:] = 0x80, 0x7F
+    blocks.view(np.float16)[2:5, :, 0] = np.array([6e-8, -65504, 0])[:, None]
+    job = make_job(plan, build(plan), inputs)
+    HostExecutor().run([job])
+    assert not compare(job, inputs).failure
+
+    inputs.a[0, 4, 7] = blocks.view(np.float16)[5, 0, 0] = np.nan
+    job = make_job(plan, job.binary, inputs)
+    HostExecutor().run([job])
+    rows, cols = np.indices((5, 6))
+    assert np.array_equal(np.isnan(job.arrays["out"][0]), (rows == 4) | (cols == 5))
