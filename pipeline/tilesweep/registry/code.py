@@ -33,6 +33,10 @@ class KernelCode(ABC):
         """What "here" means for this code when no target is named."""
         return DEVICES[DEFAULT_DEVICE]
 
+    def reading(self, packings: tuple[Packing, Packing]) -> "KernelCode":
+        """The code that chooses for these packings, if its defaults depend on them."""
+        return self
+
     @abstractmethod
     def choose(self, problem: Problem, target: Target, settings: Settings) -> Choices:
         """Fill in what the user left open, or raise Rejected with the numbers and the nearest legal value.

@@ -131,7 +131,7 @@ class DynKernel:
         packings = self._packings_for(problem)
         if problem.out_dtype not in self.stores:
             raise Rejected(f"{self.name} cannot store {problem.out_dtype}, only {', '.join(self.stores)}")
-        choices = self.kernel.choose(problem, target, settings)
+        choices = self.kernel.reading(packings).choose(problem, target, settings)
         self._require_honoured(settings, choices)
         return self._lower(problem, target, choices, packings)
 
