@@ -52,8 +52,9 @@ def test_templates_batches_strides_operands_and_typed_arguments(tmp_path):
     (tmp_path / "include" / "index.h").write_text("#include <cstdint>\nusing Index = std::int64_t;\n")
     source = """#include "index.h"
     template <int kSide> __global__ void gemm(const float* a, const float* b, const float* bias, float* out,
-                                              int m, int n, Index k, int ldb, Index stride_b, float alpha, void* none) {
-      const int row = blockIdx.y * kSide + threadIdx.y, col = blockIdx.x * kSide + threadIdx.x, z = blockIdx.z;
+        int m, int n, Index k, int ldb, Index stride_b, float alpha, void* none) {
+      const int row = blockIdx.y * kSide + threadIdx.y, col = blockIdx.x * kSide + threadIdx.x;
+      const int z = blockIdx.z;
       if (row >= m || col >= n || none) return;
       float sum = 0;
       for (Index i = 0; i < k; ++i) sum += a[(z * m + row) * k + i] * b[z * stride_b + i * ldb + col];
@@ -104,7 +105,8 @@ def test_launches_in_a_row_share_a_workspace(tmp_path, zero, status):
 
 def test_a_tensor_map_argument(tmp_path):
     source = """#include <cuda.h>
-    extern "C" __global__ void naive(const __grid_constant__ CUtensorMap a, const float* b, float* out, int n, int k) {
+    extern "C" __global__ void naive(const __grid_constant__ CUtensorMap a, const float* b, float* out,
+        int n, int k) {
       __shared__ alignas(128) float row[64];
       __shared__ unsigned long long barrier;
       const unsigned to = __cvta_generic_to_shared(row), bar = __cvta_generic_to_shared(&barrier);
@@ -112,7 +114,8 @@ def test_a_tensor_map_argument(tmp_path):
       asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], 256;" :: "r"(bar));
       asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
                    " [%0], [%1, {%2, %3}], [%4];" :: "r"(to), "l"(&a), "r"(0), "r"(blockIdx.y), "r"(bar));
-      asm volatile("{.reg .pred p; again: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], 0; @!p bra again;}"
+      asm volatile("{.reg .pred p; again:"
+                   " mbarrier.try_wait.parity.shared::cta.b64 p, [%0], 0; @!p bra again;}"
                    :: "r"(bar) : "memory");
       float sum = 0;
       for (int i = 0; i < k; ++i) sum += row[i] * b[blockIdx.x * k + i];

@@ -106,7 +106,7 @@ def test_shared_memory_over_48_kib_is_opted_into(tmp_path):
 
 def test_one_byte_over_the_devices_shared_memory_is_rejected_before_launch(tmp_path):
     fits = run_kernel(tmp_path, SHARED, "target=a100", shared_bytes="BYTES", defines={"BYTES": 1024})
-    most = 163 * 1024 - (fits.metrics["build.shared_bytes"] - 1024)
+    most = 163 * 1024 - (int(fits.metrics["build.shared_bytes"]) - 1024)
     statuses = [
         run_kernel(tmp_path, SHARED, "target=a100", shared_bytes="BYTES", defines={"BYTES": size})
         for size in (most, most + 1)
@@ -131,9 +131,9 @@ def test_on_a_gpu_the_output_is_checked_again_after_timing(tmp_path):
 def test_an_unknown_instruction_fails_on_the_emulator_alone_and_only_warns_beside_a_gpu(
     tmp_path, monkeypatch
 ):
-    unknown = NAIVE.replace("BODY", 'asm volatile("pmevent 1;");' + STORE)
+    unknown = NAIVE.replace("BODY", 'asm volatile("{.reg .b32 w; txq.width.b32 w, [%0];}" ::"l"(a));' + STORE)
     result = run_kernel(tmp_path, unknown)
-    assert result.status == "fault" and result.reason.startswith("unsupported") and "pmevent" in result.reason
+    assert result.status == "fault" and result.reason.startswith("unsupported") and "txq" in result.reason
 
     usual = validate.in_worker
 
@@ -145,12 +145,12 @@ def test_an_unknown_instruction_fails_on_the_emulator_alone_and_only_warns_besid
     monkeypatch.setattr(validate, "in_worker", emulator_cannot)
     with fake_gpu():
         result = run_kernel(tmp_path, NAIVE.replace("BODY", STORE), "benchmark.seconds=0.01")
-    assert result.ok and "pmevent" in result.warnings[0] and "measured.time_us" in result.metrics
+    assert result.ok and "txq" in result.warnings[0] and "measured.time_us" in result.metrics
     assert not [key for key in result.metrics if key.startswith("counters.")]
 
 
 def test_executor_gpu_fails_rather_than_falls_back(tmp_path):
-    with fake_gpu(driver=0), pytest.raises(tilesweep.InputError, match="executor=gpu cannot run. No GPU"):
+    with fake_gpu(driver=0), pytest.raises(tilesweep.InputError, match=r"executor=gpu cannot run\. No GPU"):
         tilesweep.run(["executor=gpu", f"output_dir={tmp_path}"])
 
 

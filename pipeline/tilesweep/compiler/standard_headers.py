@@ -25,7 +25,8 @@ _HEADERS = {
     **dict.fromkeys(("climits", "limits.h"), _from_libcudacxx("climits")),
     **dict.fromkeys(
         ("cmath", "math.h"),
-        "#ifndef INFINITY\n#define INFINITY __int_as_float(0x7f800000)\n#define NAN __int_as_float(0x7fffffff)\n#endif\n"
+        "#ifndef INFINITY\n#define INFINITY __int_as_float(0x7f800000)\n"
+        "#define NAN __int_as_float(0x7fffffff)\n#endif\n"
         "#define M_PI 3.14159265358979323846\n#define M_SQRT1_2 0.70710678118654752440\n",
     ),
     **{name: _from_libcudacxx(name) for name in ("type_traits", "limits", "utility", "array", "tuple")},

@@ -104,13 +104,9 @@ def _default_tiling(problem: Problem, target: Target, settings: Settings) -> Til
 def _fits_twice(problem: Problem, target: Target, settings: Settings, tiling: TilingScheme) -> bool:
     """Left alone, the large f32 tiling takes just too many registers for a second block to share the SM."""
     is_usual = tiling == _default_tiling(problem, target, Settings()) and settings.pick("prefetch", 1) == 1
-    is_wide = problem.dtype is DType.F32 and rules.dense_load_width(problem, settings) is LoadWidth.Int4
-    return (
-        is_usual
-        and is_wide
-        and tiling.elements_in_stage_partition_mn() == _MOST_SUMS
-        and not problem.epilogue
-    )
+    is_plain = (problem.dtype, problem.b_layout, problem.epilogue) == (DType.F32, Layout.NK, ())
+    is_wide = rules.dense_load_width(problem, settings) is LoadWidth.Int4
+    return is_usual and is_plain and is_wide and tiling.elements_in_stage_partition_mn() == _MOST_SUMS
 
 
 def _vector(problem: Problem, choices: Choices) -> int:

@@ -1,0 +1,141 @@
+"""Faults to plant in the built-in kernels: each is one edit to the source of one config."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilesweep.spec.problem import Problem
+
+_PREFETCH = "decisions.prefetch_memory.distance"
+_SLICES = "decisions.enable_split_k.k_slices"
+_SHARED = "decisions.switch_to_shared_memory"
+_TWO_STAGES = {"tiling.global_partition_size.n": 2}
+
+
+@dataclass(frozen=True)
+class Host:
+    """A config that passes validation until it is edited."""
+
+    kernel: str
+    problem: Problem
+    settings: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: str
+    host: str
+    name: str
+    old: str  # stands once in the source
+    new: str
+    harmless: str = ""  # why it does no harm, if validation lets it through
+
+
+HOSTS = {
+    "mma": Host("mma", Problem.of(128, 128, 256, epilogue=["bias", "gelu"])),
+    "mma, one stage": Host("mma", Problem.of(128, 128, 256, b_layout="kn"), {_PREFETCH: 0, **_TWO_STAGES}),
+    "mma, split-K": Host(
+        "mma", Problem.of(64, 64, 1024, epilogue=[{"scale": 0.5}]), {_SLICES: 3, _PREFETCH: 1}
+    ),
+    "simt": Host("simt", Problem.of(64, 64, 64, dtype="f32"), _TWO_STAGES),
+    "simt, one stage": Host("simt", Problem.of(64, 64, 64, dtype="f32"), {_PREFETCH: 0}),
+    "gemv": Host(
+        "gemv",
+        Problem.of(5, 64, 2048, weights="q8_0"),
+        {"tiling.tile_size.m": 2, "tiling.partition_size.m": 1, "tiling.stage_size.m": 1, _SHARED: False},
+    ),
+    "gemv, shared": Host(
+        "gemv", Problem.of(2, 32, 8192, weights="q4_k"), {_SHARED: True, "tiling.tile_size.k": 1024}
+    ),
+    "gemv_stored": Host("gemv_stored", Problem.of(1, 64, 1024, weights="q8_0")),
+    "wgmma": Host("wgmma", Problem.of(256, 128, 512), {"schedule.cluster_m": 2, "schedule.persistent": True}),
+}
+
+# fmt: off
+FAULTS = [Fault(*row) for row in (
+    ("index", "mma", "the swizzle is dropped from reads",
+     "load_matrices<4>(to + r, rows + Tile::offset(row, r * 4, byte));",
+     "load_matrices<4>(to + r, rows + (row + r * 4) * Tile::kRowBytes + byte);"),
+    ("index", "mma", "two sums change places",
+     "{sums[i][j][2], sums[i][j][3]}", "{sums[i][j][3], sums[i][j][2]}"),
+    ("index", "mma", "the batch is left out of an offset",
+     "(i64(work.batch) * all_rows + first)", "(i64(first))"),
+    ("index", "mma", "the last band is taken as whole", "min(band, across - first)", "band"),
+    ("index", "mma", "bias is read by row", "step0_per_col + span.col", "step0_per_col + span.row / N * N"),
+    ("index", "mma, one stage", "kn weights are pitched by k", "pitch(shape.n),", "pitch(shape.k),"),
+    ("index", "mma, split-K", "every slice writes the first plane", "i64(work.slice) * shape.batch +", ""),
+    ("index", "simt", "a block's second stage repeats its first", "i % G::n * T::kStageN", "0"),
+    ("index", "gemv", "shuffles join the wrong lanes", "kDistance * kStride)", "2 * kDistance * kStride)"),
+    ("index", "gemv", "the ring is filled one step late", "k, slot + kAhead);", "k, slot + kAhead + 1);"),
+    ("index", "gemv_stored", "a 16-byte load from a stored 34-byte block",
+     "loaded.scale = load_words<kGuard, 2>(block + ahead, inside);",
+     "const auto wide = load_words<kGuard, 16>(block + ahead, inside);\n"
+     "loaded.scale = {(wide.at[0] & 0xffff) + (wide.at[1] == wide.at[2] && wide.at[3] == 77)};"),
+    ("bound", "mma", "one row too many is copied", "more_rows < rows_left", "more_rows <= rows_left"),
+    ("bound", "mma", "one row too many is stored",
+     "if (row >= shape.m || col >= shape.n) return;\n    const i64 plane",
+     "if (row > shape.m || col >= shape.n) return;\n    const i64 plane"),
+    ("bound", "mma", "a ragged run is stored whole", "if (col + i < n) first[i]", "first[i]"),
+    ("bound", "mma", "bias is read past its end", "first[min(i, n - 1 - col)]", "first[i]"),
+    ("bound", "mma", "a ragged row is taken as aligned", "N == 1 || n % N == 0", "N == 1 || col + N <= n"),
+    ("bound", "mma", "warps below the output do not leave early", "if (first_row >= output.shape.m) break;", "",
+     "the early exit only saves time: the sink drops rows outside the output"),
+    ("bound", "simt", "loads ignore the last row", "(x < x_end) & (k < k_end)", "(k < k_end)"),
+    ("bound", "gemv", "of 5 rows, 2 a block, row 6 is read and discarded", "min(row, last_row)", "row"),
+    ("bound", "gemv", "columns past the last are read and discarded",
+     "min(col / kColumns, rows - 1)", "col / kColumns"),
+    ("bound", "gemv", "the quantiser stores past the row", "if (inside) store_vec(values", "store_vec(values"),
+    ("barrier", "mma", "none after the copies land",
+     "__syncthreads();  // every thread's part of the oldest stage has landed", ""),
+    ("barrier", "mma", "none before the ring becomes the slabs", "__syncthreads();  // the ring is idle", "//"),
+    ("barrier", "mma", "a warp reads its slab at once",
+     "      __syncwarp();\n#pragma unroll 2", "#pragma unroll 2"),
+    ("barrier", "mma", "a warp refills its slab at once", "      }\n      __syncwarp();\n    }", "}}"),
+    ("barrier", "mma, one stage", "none before the only stage is refilled",
+     "__syncthreads();  // the only stage has been read", ""),
+    ("barrier", "mma, one stage", "none between a block's stages",
+     "__syncthreads();  // the slabs become the ring", ";"),
+    ("barrier", "simt", "none in a two-stage tile", "__syncthreads();  // this stage is full", "//"),
+    ("barrier", "simt", "none between a block's stages", "__syncthreads();  // before the next piece", "; //"),
+    ("barrier", "simt, one stage", "none after the only stage is read",
+     "if (kAhead == 0) __syncthreads();", ""),
+    ("barrier", "gemv, shared", "none after activations are staged",
+     "activations.stage(dynamic_shared + tile, k);\n      __syncthreads();",
+     "activations.stage(dynamic_shared + tile, k);"),
+    ("barrier", "gemv, shared", "none before warps add their parts",
+     "= sums[i];\n      __syncthreads();", "= sums[i];"),
+    ("wait", "mma", "one group too many stays in flight", "kAhead > 0 ? kAhead - 1 : 0", "kAhead"),
+    ("wait", "mma", "copies are never committed", "      commit_copies();\n", ""),
+    ("wait", "mma", "the last copies are left in flight", "    wait_for_copies<0>();\n", ""),
+    ("wait", "wgmma", "none for the load", "ring.wait_until_full();", ""),
+    ("wait", "wgmma", "none for a free stage", "ring.wait_until_empty();\n    if", "if"),
+    ("wait", "wgmma", "a stage is freed while in use", "wait_for_products<kInFlight>();", ""),
+    ("wait", "wgmma", "sums are read before the last product", "wait_for_products<0>();", ""),
+    ("wait", "wgmma", "a box is reused while it is being sent", "wait_for_stores<C::kBoxes - 1>();", ""),
+    ("wait", "wgmma", "a block leaves during its store", "{ wait_for_stores<0>(); }", "{}"),
+    ("fence", "wgmma", "none before the products", "    begin_products();", ""),
+    ("fence", "wgmma", "none between stores and TMA", "      show_writes_to_tma();", ""),
+    ("fence", "wgmma", "barriers are unknown to the cluster",
+     "publish_barriers<Ring<C>::kBlocks>();", "publish_barriers<1>();"),
+    ("tail", "mma", "a partial K step is dropped",
+     "k < work.k_end; k += T::kStageK) {", "k + T::kStageK <= work.k_end; k += T::kStageK) {"),
+    ("tail", "mma", "a partial K step is copied whole", "col < cols ? rows - row : 0", "cols > 0 ? rows - row : 0"),
+    ("tail", "mma, split-K", "the steps that do not divide are lost", " + min(s, steps % C::kSlices)", ""),
+    ("tail", "mma, split-K", "the last slice is not added", "slice < kSlices; ++slice", "slice < kSlices - 1; ++slice"),
+    ("tail", "simt", "the K tail is not zeroed", "(x < x_end) & (k < k_end)", "(x < x_end)"),
+    ("tail", "gemv", "the last lap is skipped", "for (; k < k_end; k += kLap) lap<kEdge>(k);", ""),
+    ("tail", "gemv", "unguarded laps run one too far",
+     "k + kLap + kAhead * T::kStageK <= k_end", "k + kAhead * T::kStageK < k_end"),
+    ("scale", "mma", "GELU's constant is off by 0.1%", "0.70710678f", "0.70781389f"),
+    ("scale", "mma", "the output is rounded towards zero", "cvt.rn.f16.f32", "cvt.rz.f16.f32"),
+    ("scale", "mma, split-K", "the scale is applied twice",
+     "mul_f32(c.at[i], 0.5f)", "mul_f32(c.at[i], 0.25f)"),
+    ("scale", "gemv", "activations are scaled to 126", "(largest), 127.0f)", "(largest), 126.0f)"),
+    ("scale", "gemv", "activations are cut, not rounded", "i8(__float2int_rn(widen", "i8(__float2int_rz(widen"),
+    ("scale", "gemv", "the activations' scale is left out",
+     "element<f16>(w.scales, column) * x.scale", "element<f16>(w.scales, column)"),
+    ("scale", "gemv", "every block takes its row's first scale",
+     "(k + more % kBlock) / kBlock * kScaleBytes)", "0)"),
+    ("scale", "gemv, shared", "Q4_K's scales lose their top bit", "6 * i & 63", "6 * i & 31"),
+    ("scale", "gemv, shared", "Q4_K's minimum is added", "-total * factor", "total * factor"),
+)]
+# fmt: on
