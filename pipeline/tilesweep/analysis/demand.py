@@ -58,7 +58,7 @@ def planned(profile: Profile, launch: LaunchProfile, constants: Constants) -> De
     loads, shared_accesses, l1_cycles = _operand_path(geometry)
     instructions, math_cycles = _arithmetic(geometry)
     warp_steps = geometry.pieces * geometry.steps * launch.warps / launch.launch.blocks
-    guards = constants.branch_slots if choices.predicate is False else 0
+    guards = 2 * constants.branch_slots if choices.predicate is False else 0  # into an arm, and out
     unroll = choices.unroll or 1
     slots = loads * (1 + constants.address_slots + guards) + shared_accesses + instructions
     slots += warp_steps * constants.loop_slots / unroll

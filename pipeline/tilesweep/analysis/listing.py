@@ -40,7 +40,9 @@ def source_line(profile: Profile, file: str, line: int) -> str:
     text = (
         lines[line - 1].split("//")[0].strip() if name == program.filename and 0 < line <= len(lines) else ""
     )
-    if len(text) > 60:
+    if text.startswith((":", '"')):  # the tail of an asm statement
+        text = ""
+    elif len(text) > 60:
         text = text[:57] + "..."
     return f"{name}:{line}" + (f" `{text}`" if text else "")
 

@@ -137,7 +137,7 @@ def _launch_time(
         busy_us=busy,
         resident=resident,
         running=running,
-        waves=blocks / (target.sms * resident) if blocks > target.sms else pieces / (target.sms * resident),
+        waves=(pieces if geometry.plan.choices.persistent else blocks) / (target.sms * resident),
         tail_waste=1 - balance,
         latency_us=latency,
         waiting_us=elapsed - _combined((*memory, compute), constants),

@@ -17,6 +17,7 @@ from tilesweep.spec.target import MAX_REGISTERS
 
 _BIASED = 0.9  # of its executions, a branch goes one way
 _DIVERGENT = 0.1
+_HOT = 0.01  # of all instructions; rarer guards are outside the K loop
 _WAITING = 0.05  # of the time, before latency is worth hiding
 _BUSY = 0.3  # of the time, before a resource is worth relieving
 _LEAST_STEPS = 4  # in a slice of K, or its pipeline never fills
@@ -82,14 +83,15 @@ def predicate_branch(case: Case) -> Proposal | None:
             or site.divergent > _DIVERGENT * site.executions
         )
     ]
-    if not guards:
+    share = sum(site.executions for site in guards) / max(counters.instructions, 1)
+    if share < _HOT:
         return None
     worst = max(guards, key=lambda site: site.executions + site.divergent)
     bias = max(worst.taken, worst.executions - worst.taken) / worst.executions
     evidence = (
         f"The branch at {source_line(case.profile, worst.file, worst.line)} goes one way {bias:.0%} of "
         f"the time and splits {worst.divergent / worst.executions:.0%} of warps; such guards are "
-        f"{sum(site.executions for site in guards) / counters.instructions:.1%} of all instructions"
+        f"{share:.1%} of all instructions"
     )
     return Proposal(evidence, [decisions.PredicateBranch()])
 
@@ -125,7 +127,8 @@ def increase_occupancy(case: Case) -> Proposal | None:
 
 def use_larger_tiles(case: Case) -> Proposal | None:
     geometry, plan = case.geometry, case.profile.plan
-    if plan.choices.tiling is None:
+    # Threads that load for themselves share nothing, however large the stage: staging comes first.
+    if plan.choices.tiling is None or (geometry.worker_is_thread and not geometry.shared):
         return None
     busy = case.prediction.utilisation(case.time_us)
     feeder = max((Resource.L1, Resource.L2, Resource.ISSUE), key=busy.__getitem__)

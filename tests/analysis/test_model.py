@@ -1,0 +1,116 @@
+"""The model's laws. Its error against a GPU cannot be tested here."""
+
+import contextlib
+import math
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support.kernels import plan_for
+from support.profiles import uncounted
+from tilesweep.analysis.constants import CONSTANTS, Constants
+from tilesweep.analysis.forecast import forecast, register_limit
+from tilesweep.analysis.metrics import profile_metrics
+from tilesweep.analysis.model import Bottleneck, predict
+from tilesweep.errors import Rejected
+from tilesweep.registry.catalog import all_kernels
+from tilesweep.spec.problem import Problem
+from tilesweep.spec.target import DEVICES
+
+SQUARE = Problem.of(4096, 4096, 4096)
+SIZES = st.sampled_from([1, 7, 64, 200, 4096, 30000])
+
+
+def predicted(kernel, problem, settings=None, target="h100", **resources):
+    return predict(uncounted(plan_for(kernel, problem, settings, target), **resources))
+
+
+@settings(max_examples=60)
+@given(
+    SIZES, SIZES, SIZES, st.sampled_from(["f16", "f32", "tf32", "i8", "q4_0"]), st.sampled_from(list(DEVICES))
+)
+def test_the_launches_never_sum_to_less_than_the_roofline(m, n, k, kind, target):
+    problem = Problem.of(m, n, 32 * k, weights=kind) if kind == "q4_0" else Problem.of(m, n, k, dtype=kind)
+    for kernel in all_kernels():
+        with contextlib.suppress(Rejected):
+            profile = uncounted(kernel.plan(problem, DEVICES[target]))
+            prediction, metrics = predict(profile), profile_metrics(profile)
+            assert sum(launch.time_us for launch in prediction.launches) > prediction.roofline_us
+            assert all(math.isfinite(value) and value >= 0 for value in metrics.values())
+            assert metrics["plan.tail_waste"] < 1
+
+
+@pytest.mark.parametrize(
+    ("kernel", "problem", "bottleneck"),
+    [
+        ("wgmma", SQUARE, Bottleneck.COMPUTE),
+        ("gemv", Problem.of(1, 14336, 4096, weights="q8_0"), Bottleneck.MEMORY),
+        ("mma", Problem.of(64, 64, 16384), Bottleneck.LATENCY),
+        ("simt", Problem.of(4096, 4096, 4096, dtype="f32"), Bottleneck.BALANCED),
+    ],
+)
+def test_bottlenecks(kernel, problem, bottleneck):
+    assert predicted(kernel, problem, registers=128).bottleneck is bottleneck
+
+
+def test_only_warpgroup_instructions_pass_the_ceiling_of_mma_sync():
+    tflops = {kernel: SQUARE.flops / predicted(kernel, SQUARE).time_us / 1e6 for kernel in ("mma", "wgmma")}
+    assert tflops["mma"] < 620 < tflops["wgmma"] < 989
+
+
+def test_one_block_over_a_wave_costs_a_wave():
+    tile = {"tiling.partition_size.m": 4, "tiling.partition_size.n": 8, "tiling.partition_size.k": 2}
+    full, over = (
+        predicted("mma", Problem.of(128, 128 * blocks, 1024, dtype="tf32"), tile, "rtx3060")
+        for blocks in (28, 29)
+    )
+    assert (full.main.tail_waste, over.main.tail_waste) == (0, pytest.approx(1 - 29 / 56))
+    assert over.time_us > 1.7 * full.time_us
+
+
+def test_bands_fetch_less_from_dram_than_rows():
+    problem = Problem.of(16384, 16384, 8192)
+    rows, bands = (
+        predicted("mma", problem, {"schedule.order": order}).main.demand for order in ("row", "banded")
+    )
+    assert problem.least_bytes < bands.dram_bytes < rows.dram_bytes / 2
+    assert bands.l2_bytes == rows.l2_bytes
+
+
+def test_operands_that_fit_in_l2_are_fetched_once():
+    problem = Problem.of(2048, 2048, 1024)
+    assert predicted("mma", problem).main.demand.dram_bytes == problem.least_bytes
+
+
+def test_spills_cost_time():
+    assert predicted("mma", SQUARE, spill_bytes=256).time_us > 1.2 * predicted("mma", SQUARE).time_us
+
+
+def test_each_launch_is_paid_for():
+    profile = uncounted(plan_for("mma", Problem.of(64, 64, 4096), {"decisions.enable_split_k.k_slices": 4}))
+    slower = predict(profile, replace(CONSTANTS, launch_us=CONSTANTS.launch_us + 5))
+    assert slower.time_us == pytest.approx(predict(profile).time_us + 2 * 5)
+
+
+def test_a_forecast_of_the_same_plan_is_its_prediction():
+    profile = uncounted(plan_for("mma", SQUARE), registers=200)
+    assert forecast(profile, profile.plan) == (
+        pytest.approx(predict(profile).time_us),
+        profile.main.resources,
+    )
+
+
+@pytest.mark.parametrize(("threads", "blocks"), [(256, 2), (128, 3), (96, 5), (128, 8)])
+def test_the_register_limit_is_the_most_that_fits(threads, blocks):
+    limit = register_limit(threads, blocks)
+    fitting = [DEVICES["h100"].resident_blocks(threads, registers, 0) for registers in (limit, limit + 1)]
+    assert fitting[0] >= blocks > fitting[1]
+
+
+def test_every_constant_is_in_the_manual(pytestconfig):
+    manual = (pytestconfig.rootpath / "docs" / "model.md").read_text(encoding="utf-8")
+    assert not [
+        name for name, value in vars(Constants()).items() if f"| `{name}` | {value:g} |" not in manual
+    ]
