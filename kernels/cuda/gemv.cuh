@@ -82,14 +82,32 @@ struct GemvLane {
     }
   }
 
+  // Takes kLaps laps a turn for as long as it can, and returns where it stopped. NVRTC ignores an
+  // unroll pragma on this loop, so it is unrolled by an inner one.
+  template <Guard kGuard, int kLaps>
+  TS_DEVICE int laps(int k) {
+    constexpr int kLap = kRing * T::kStageK;
+    constexpr int kNeeded = kGuard == Guard::kNone ? kLaps * kLap + kAhead * T::kStageK : 1;
+#pragma unroll 1
+    for (; kNeeded <= k_end - k; k += kLaps * kLap) {
+#pragma unroll
+      for (int i = 0; i < kLaps; ++i) {
+        if (kGuard == Guard::kNone || i * kLap < k_end - k) lap<kGuard>(k + i * kLap);
+      }
+    }
+    return k;
+  }
+
   TS_DEVICE void run(int k) {
-    constexpr int kLap = kRing * T::kStageK, kUnroll = C::kUnroll;
 #pragma unroll
     for (int slot = 0; slot < kAhead; ++slot) fetch<kEdge>(slot, k, slot);
-#pragma unroll kUnroll
-    for (; k + kLap + kAhead * T::kStageK <= k_end; k += kLap) lap<Guard::kNone>(k);
-#pragma unroll 1
-    for (; k < k_end; k += kLap) lap<kEdge>(k);
+    if constexpr (C::kPredicate) {
+      // A predicated load must clear its registers first, so whole steps have loops of their own.
+      if constexpr (C::kUnroll > 1) k = laps<Guard::kNone, C::kUnroll>(k);
+      laps<kEdge, 1>(laps<Guard::kNone, 1>(k));
+    } else {
+      laps<kEdge, C::kUnroll>(k);
+    }
   }
 };
 

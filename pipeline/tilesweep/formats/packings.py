@@ -113,7 +113,7 @@ class FragmentPlanes(QuantisedPacking):
         ordered = values.reshape(count, -1, 16 // self.bits, 8).swapaxes(2, 3).reshape(count, -1)
         codes = ordered ^ 0x80 if self.bits == 8 else ordered[:, ::2] | ordered[:, 1::2] << 4
         buffers[0][batch, here] = codes
-        scales = [factors] if groups is None else [groups, factors]
+        scales: list[NDArray[Any]] = [factors] if groups is None else [groups, factors]
         for plane, each in zip(buffers[1:], scales, strict=True):
             plane[batch, :, here] = each.reshape(count, -1).copy().view(plane.dtype).T
 
