@@ -1,0 +1,71 @@
+import gguf
+import numpy as np
+import pytest
+
+from tilesweep.errors import InputError
+from tilesweep.formats.quantised import dequantise, fields, magnitudes, quantise, random_blocks
+from tilesweep.spec.types import WeightFormat
+
+Q8_0, Q4_0, Q4_K = FORMATS = (WeightFormat.Q8_0, WeightFormat.Q4_0, WeightFormat.Q4_K)
+
+
+def blocks_of(fmt, **options):
+    return random_blocks(fmt, 24, 512, np.random.default_rng(0), **options)
+
+
+@pytest.mark.parametrize("fmt", FORMATS)
+def test_dequantised_weights_are_the_gguf_packages_before_its_last_rounding(fmt):
+    blocks = blocks_of(fmt)
+    blocks.setflags(write=False)
+    theirs = gguf.dequantize(blocks, gguf.GGMLQuantizationType[fmt.name])
+    np.testing.assert_array_equal(dequantise(blocks, fmt).astype(np.float32), theirs)
+
+
+@pytest.mark.parametrize("fmt", FORMATS)
+def test_fields_give_the_weights_and_their_magnitudes_by_the_formats_formula(fmt):
+    blocks = blocks_of(fmt)[::2]
+    codes, factors, groups = fields(blocks, fmt)
+    factors = factors.astype(np.float64)
+    if fmt is Q4_K:
+        slope, minimum = np.repeat((factors[:, :, None] * groups).reshape(12, -1, 2), 32, axis=1).transpose(
+            2, 0, 1
+        )
+        terms = [slope * codes, -minimum]
+    else:
+        terms = [
+            np.repeat(factors[..., 0], 32, axis=1) * (codes.view(np.int8) if fmt is Q8_0 else codes - 8.0)
+        ]
+    np.testing.assert_array_equal(dequantise(blocks, fmt), sum(terms))
+    np.testing.assert_array_equal(magnitudes(blocks, fmt), sum(map(np.abs, terms)))
+
+
+@pytest.mark.parametrize("fmt", FORMATS)
+def test_random_weights_are_of_unit_size_or_small_whole_numbers(fmt):
+    weights = dequantise(blocks_of(fmt), fmt)
+    assert abs(weights.mean()) < 0.2 and 0.8 < weights.std() < 1.3
+    assert len(np.unique(fields(blocks_of(fmt), fmt).factors)) > 40
+    whole = dequantise(blocks_of(fmt, integers=True), fmt)
+    assert np.array_equal(whole, np.rint(whole)) and 4 < np.abs(whole).max() <= 64
+
+
+@pytest.mark.parametrize(("fmt", "error"), [(Q8_0, 0.6 / 127), (Q4_0, 1.01 / 8)])
+def test_quantising_loses_at_most_a_step(fmt, error):
+    values = np.random.default_rng(0).standard_normal((5, 64))
+    values[1] = 0
+    loss = np.abs(dequantise(quantise(values, fmt), fmt) - values).reshape(5, 2, 32)
+    assert (loss.max(axis=2) <= error * np.abs(values).reshape(5, 2, 32).max(axis=2)).all()
+    assert dequantise(quantise(values[:0], fmt), fmt).shape == (0, 64)
+
+
+@pytest.mark.parametrize(
+    ("values", "fmt", "message"),
+    [
+        (np.ones((1, 256)), Q4_K, "q4_k is read from GGUF"),
+        (np.ones((1, 40)), Q8_0, "the next is 64"),
+        (np.full((1, 32), np.nan), Q8_0, "NaN"),
+        (np.full((1, 32), 1e7), Q4_0, "too large"),
+    ],
+)
+def test_what_cannot_be_quantised_is_refused(values, fmt, message):
+    with pytest.raises(InputError, match=message):
+        quantise(values, fmt)

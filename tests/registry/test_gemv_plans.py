@@ -1,0 +1,89 @@
+import itertools
+
+import pytest
+
+from support.kernels import plan_for
+from support.quantised import fast_path_counters
+from tilesweep.errors import Rejected
+from tilesweep.registry.selection import select
+from tilesweep.spec.arithmetic import round_up
+from tilesweep.spec.problem import Problem
+from tilesweep.spec.settings import Settings
+from tilesweep.spec.target import DEVICES
+from tilesweep.stages.build import build
+
+FORMATS = ("q8_0", "q4_0", "q4_k")
+
+
+@pytest.mark.parametrize(
+    ("m", "weights", "layout"),
+    [
+        (1, "q8_0", "nk"),
+        (8, "q8_0", "nk"),
+        (1, "q4_0", "nk"),
+        (1, "q4_k", "nk"),
+        (1, "dense", "nk"),
+        (1, "dense", "kn"),
+    ],
+)
+def test_default_config_is_on_its_fast_path(m, weights, layout):
+    plan = plan_for("gemv", Problem.of(m, 14336, 4096, weights=weights, b_layout=layout))
+    wanted = ["LDG.E.EF.128", "FFMA" if weights == "dense" else "IDP.4A"]
+    counters = fast_path_counters(plan, wanted, (m, plan.stage.n, 4096))
+    # The block fetches what its inputs hold, and no sector more.
+    activations = m * 4096 * 2 if weights == "dense" else m * (4096 + 4096 // 32 * 4)
+    assert (
+        32 * counters.global_load_unique_sectors == plan.stage.n * plan.problem.weight_row_bytes + activations
+    )
+    if weights != "q4_k" and layout == "nk":  # there, several requests share a sector through L1
+        assert counters.global_load_bytes == 32 * counters.global_load_sectors
+
+
+def test_epilogue_operands_are_asked_for_before_the_weights():
+    plan = plan_for("gemv", Problem.of(1, 64, 512, epilogue=["bias", "residual"]))
+    assert build(plan).ptx.split("ld.global.cs")[0].count("prefetch.global.L2") == 2
+
+
+@pytest.mark.parametrize("target", DEVICES)
+def test_auto_takes_gemv_up_to_8_rows_and_then_tensor_cores_where_it_can(target):
+    def chosen(m, **kind):
+        return select(Problem.of(m, 4096, 4096, **kind), DEVICES[target], Settings())[0].name
+
+    for weights in (*FORMATS, "dense"):
+        assert chosen(1, weights=weights) == chosen(8, weights=weights) == "gemv"
+    for weights in FORMATS:
+        assert chosen(9, weights=weights) == ("gemv" if target == "t4" else "mma")
+        assert chosen(100, weights=weights, dtype="f32") == "gemv"
+    assert chosen(9, dtype="f32") == "simt"
+
+
+@pytest.mark.parametrize("weights", [*FORMATS, "dense"])
+def test_any_shape_has_a_legal_default_at_both_widths(weights):
+    shapes = itertools.product((1, 3, 8, 100), (1, 577, 128256), (32, 576, 1536, 11008, 32 * 131))
+    for (m, n, k), width, target in itertools.product(shapes, ("char4", "int4"), ("t4", "h100")):
+        problem = Problem.of(m, n, round_up(k, 256) if weights == "q4_k" else k, weights=weights)
+        plan = plan_for("gemv", problem, {"load_width": width}, target)
+        assert plan.main_launch.threads % 32 == 0
+        assert problem.k >= 0.85 * round_up(problem.k, plan.choices.scheme.tile_size.k), "idle lanes"
+
+
+def test_few_columns_are_given_more_lanes_and_still_reach_every_sm():
+    few, many = (plan_for("gemv", Problem.of(1, n, 4096, weights="q8_0")) for n in (256, 65536))
+    assert few.choices.scheme.tile_size.k > many.choices.scheme.tile_size.k == 32 * 16
+    assert few.main_launch.blocks >= few.target.sms
+
+
+@pytest.mark.parametrize(
+    ("kernel", "weights", "settings", "message"),
+    [
+        ("gemv", "q8_0", {"tiling.tile_size.k": 48}, "make it 64"),
+        ("gemv", "q4_0", {"tiling.tile_size.n": 1}, "make it 2"),
+        ("gemv", "q8_0", {"tiling.partition_size.k": 64}, "loads of weights in its registers"),
+        ("gemv", "q8_0", {"tiling.tile_size.k": 4096, "tiling.stage_size.n": 8}, "2048 threads"),
+        ("gemv", "dense", {"tiling.tile_size.k": 4, "load_width": "int4"}, "make it 8"),
+        ("gemv_stored", "q8_0", {"load_width": "int4"}, "misaligned"),
+    ],
+)
+def test_an_illegal_config_is_rejected_with_the_numbers(kernel, weights, settings, message):
+    with pytest.raises(Rejected, match=message):
+        plan_for(kernel, Problem.of(1, 4096, 4096, weights=weights), settings)

@@ -1,0 +1,37 @@
+"""Running a plan on given operands, and holding it against the `gguf` package directly."""
+
+import gguf
+import numpy as np
+
+from support.kernels import check_shapes
+from tilesweep.compiler.sass import opcodes
+from tilesweep.executors.opening import open_executor
+from tilesweep.stages.build import build
+from tilesweep.validation.cases import Case, Fill
+from tilesweep.validation.inputs import make_inputs, make_job
+
+
+def run_on(plan, a=None, b=None, regions=None):
+    """The inputs and every buffer after a run. An operand that is not given is random."""
+    inputs = make_inputs(Case(plan, regions=regions))
+    for operand, given in ((inputs.a, a), (inputs.b, b)):
+        if given is not None:
+            operand[0] = given
+    job = make_job(plan, build(plan), inputs, regions)
+    open_executor("emulator").run([job])
+    return inputs, job.arrays
+
+
+def gguf_weights(blocks, fmt):
+    return gguf.dequantize(np.array(blocks), gguf.GGMLQuantizationType[fmt.name]).astype(np.float64)
+
+
+def fast_path_counters(plan, wanted, shape):
+    """Asserts that there is no local memory, that each opcode is used, and that banks do not conflict."""
+    binary, entry = build(plan), plan.main_launch.entry
+    resources, used = binary.resources(entry), opcodes(binary.cubin, entry)
+    assert (resources.spill_bytes, resources.local_bytes) == (0, 0)
+    assert [want for want in wanted if not any(opcode.startswith(want) for opcode in used)] == []
+    counters = check_shapes(plan, [shape], [Fill.NORMAL]).counters[0][plan.main]
+    assert counters.shared_wavefronts <= 1.05 * counters.shared_wavefronts_ideal
+    return counters
