@@ -53,7 +53,8 @@ def roofline(ranking: Ranking) -> Markup | None:
     y = _LogAxis.around([peak, slope * x.low, *(point[1] for point in points)], 214, 10)
     roof = [(x.low, slope * x.low), (ridge, peak), (x.high, peak)]
     intensity, reached, _ = points[0]
-    leftward = x(intensity) > WIDTH - 130
+    share = reached / min(peak, slope * intensity)
+    leftward = x(intensity) > WIDTH - 160
     return _svg(
         f"Roofline of {ranking.contest}",
         252,
@@ -70,9 +71,9 @@ def roofline(ranking: Ranking) -> Markup | None:
             for a, b, place in reversed(points)
         ),
         _text(
-            f"{reached / min(peak, slope * intensity):.0%} of the roof",
+            f"best: {share:.0%} of the roof",
             x(intensity) + (-9 if leftward else 9),
-            y(reached) + 14,
+            y(reached) + (14 if share > 0.7 else 4),
             "end" if leftward else "start",
             "strong",
         ),

@@ -30,11 +30,12 @@ _HEAD = Markup(
 )
 
 
-def write_report(results: Sequence[Result], path: Path, title: str = "tilesweep report") -> None:
+def write_report(results: Sequence[Result], path: Path, title: str = "") -> None:
     ranked = rankings(results)
     body = tag(
         "body",
-        tag("h1", title),
+        tag("h1", "tilesweep report"),
+        tag("p", tag("code", title), class_="soft") if title else None,
         tag("p", tally(results), class_="soft"),
         [tag("p", text, class_="warning") for text in dict.fromkeys(w for r in results for w in r.warnings)],
         _overview(ranked) if len(ranked) > 1 else None,
@@ -43,7 +44,12 @@ def write_report(results: Sequence[Result], path: Path, title: str = "tilesweep 
         _setbacks("Rejected", [r for r in results if not r.ok and not r.status.is_failure]),
         _footer(results),
     )
-    page = tag("html", tag("head", _HEAD, tag("title", title), tag("style", Markup(STYLE))), body, lang="en")
+    page = tag(
+        "html",
+        tag("head", _HEAD, tag("title", title or "tilesweep report"), tag("style", Markup(STYLE))),
+        body,
+        lang="en",
+    )
     write_atomically(path, f"<!doctype html>\n{page}\n")
 
 

@@ -1,5 +1,6 @@
 """What an MLflow run holds, for a config and for a sweep. Pure: nothing here imports MLflow."""
 
+import json
 import math
 import re
 import time
@@ -20,6 +21,24 @@ _MAX_KEY = 250
 _MAX_VALUE = 5000  # under the limit of every MLflow 3 store
 _MAX_NAME = 250
 _MAX_BEST_TAGS = 20
+
+
+VIEW = "tilesweep"
+_COLUMNS = (
+    "metrics.`measured.time_us`",
+    "metrics.`predicted.time_us`",
+    "metrics.`build.registers`",
+    "tags.`status`",
+    "tags.`decisions`",
+)
+_NAME = "attributes.`Run Name`"
+EXPERIMENT_TAGS = {
+    "mlflow.experimentKind": "custom_model_development",  # runs, not LLM traces
+    # A saved view, since the UI's own shows no metric and only the start of each name.
+    f"mlflow.sharedViewState.{VIEW}": json.dumps(
+        {"selectedColumns": _COLUMNS, "columnOrder": [_NAME], "columnWidths": {_NAME: 640}}
+    ),
+}
 
 
 @dataclass
@@ -116,7 +135,7 @@ def sweep_run(folder: Path, sweep: Mapping[str, Any], results: Sequence[Result] 
             str(ranking.contest),
             place.rank,
             ranking.contest.basis,
-            place.result.time_us,
+            round(place.result.time_us or 0, 3),
             to_paste(place.result.overrides),
         ]
         for ranking in ranked

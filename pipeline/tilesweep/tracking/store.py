@@ -18,7 +18,7 @@ from sqlalchemy import URL
 from tilesweep.compiler.cache import cache_root
 from tilesweep.files import write_atomically
 from tilesweep.tracking.destination import ARTIFACTS_NAME
-from tilesweep.tracking.runs import Run
+from tilesweep.tracking.runs import EXPERIMENT_TAGS, Run
 
 KEY_TAG = "tilesweep.key"
 
@@ -33,10 +33,7 @@ class Store:
     def _experiment_id(self, name: str, artifacts: str | None) -> str:
         if self._client.get_experiment_by_name(name) is None:
             try:
-                # The tag opens the experiment on its runs, not on the UI's pages for LLM traces.
-                self._client.create_experiment(
-                    name, artifacts, {"mlflow.experimentKind": "custom_model_development"}
-                )
+                self._client.create_experiment(name, artifacts, EXPERIMENT_TAGS)
             except MlflowException:
                 if self._client.get_experiment_by_name(name) is None:  # else another job was first
                     raise

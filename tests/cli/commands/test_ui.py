@@ -41,6 +41,14 @@ def test_a_server_is_pointed_to(tmp_path, capsys):
     assert capsys.readouterr().out.endswith(f"http://{address}\n")
 
 
+def test_the_link_opens_the_saved_view_of_the_experiment_last_used(tmp_path):
+    for name in ("first", "second"):
+        tracker = Tracker(tmp_path, experiment=name)
+        tracker.record(made_up(folder=tmp_path / name))
+    link = ui._first_page(tracker.destination)
+    assert link == "/experiments/2/runs?workflowType=machine_learning&viewStateShareKey=tilesweep"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
 def test_it_serves_artifacts_on_loopback_and_leaves_no_process(tmp_path, stop):

@@ -35,7 +35,7 @@ def main(arguments: list[str]) -> int:
             if path == options.csv or path.suffix.lower() == ".csv":
                 write_csv(results, path)
             else:
-                write_report(results, path, f"tilesweep report: {folder.resolve().name}")
+                write_report(results, path, str(folder))
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from None
         print(f"Wrote {path} ({tally(results)})")

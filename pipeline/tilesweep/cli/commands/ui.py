@@ -21,11 +21,11 @@ from tilesweep.errors import InputError, TilesweepError
 from tilesweep.spec.names import suggestion
 from tilesweep.tracking.courier import courier
 from tilesweep.tracking.destination import Destination, mlflow_environment, without_secrets
+from tilesweep.tracking.runs import VIEW
 from tilesweep.tracking.tracker import Tracker
 
 HOST = "127.0.0.1"
 _KEYS = ("output_dir", "tracking.uri", "tracking.experiment")
-_COLUMNS = "metrics.`measured.time_us`,metrics.`predicted.time_us`,tags.`status`,tags.`decisions`"
 # Leads the server's process group, and ends the group when its input closes: that is, when we die in any way.
 _GUARD = """
 import os, signal, subprocess, sys, threading
@@ -125,10 +125,13 @@ def _first_page(store: Destination) -> str:
     view = {"workflowType": "machine_learning"}
     if store.file:
         with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(store.file)) as database:
-            query = "SELECT experiment_id FROM runs WHERE lifecycle_stage = 'active' ORDER BY start_time DESC"
-            if latest := database.execute(query).fetchone():
-                view["selectedColumns"] = _COLUMNS
-                return f"/experiments/{latest[0]}/runs?{urlencode(view, safe=',')}"
+            query = (
+                "SELECT experiment_id FROM runs JOIN experiment_tags USING (experiment_id) "
+                "WHERE lifecycle_stage = 'active' AND key LIKE ? ORDER BY start_time DESC"
+            )
+            if latest := database.execute(query, [f"%.{VIEW}"]).fetchone():
+                view["viewStateShareKey"] = VIEW
+                return f"/experiments/{latest[0]}/runs?{urlencode(view)}"
     return f"/experiments?{urlencode(view)}"
 
 
