@@ -19,7 +19,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from host_suite.contenders import onnx_runtime, our_job, plain_reads
+from host_suite.contenders import only_multiply, onnx_runtime, our_job, plain_reads
 
 from tilesweep.executors.base import Job, Method
 from tilesweep.executors.host.peers import blas_threads, numpy_baseline
@@ -62,6 +62,7 @@ def race(problem: Problem, threads: int, seconds: float) -> float:
     inputs = make_inputs(Case(plan))
     job = our_job(kernel, problem, inputs, threads)
     ours = {"packed beforehand": Work.of(job)}
+    ceiling = {} if problem.is_quantised else {"ceiling: the multiply-adds alone": only_multiply(kernel, job)}
     with blas_threads(threads) as blas, device_lock(this_cpu().name):
         if problem.is_quantised:
             peers = {work.name: work for work in plain_reads(kernel, job)}
@@ -74,7 +75,7 @@ def race(problem: Problem, threads: int, seconds: float) -> float:
                 ours[f"packing {layout} in the time"] = Work.of(plain)
                 peers[f"{blas}, {layout}"] = numpy_baseline(plain, blas)
         cache_bytes = this_cpu().last_cache_bytes if problem.is_quantised else None
-        samplers = {name: Sampler(work, cache_bytes) for name, work in (ours | peers).items()}
+        samplers = {name: Sampler(work, cache_bytes) for name, work in (ours | peers | ceiling).items()}
         method = Method(noise=0.004, seconds=seconds * (2 if problem.flops > _LONG_FLOPS else 1))
         timings = take_turns(samplers, method)
     for name, sampler in samplers.items():

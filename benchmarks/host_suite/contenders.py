@@ -22,8 +22,9 @@ from tilesweep.stages.build import build
 from tilesweep.validation.inputs import Inputs, make_job
 
 _READ_BLOCK_BYTES = 2**19
+_MULTIPLY_BLOCKS = 32
 # Streams, and bytes of prefetch. Which reads fastest depends on the CPU, so all are timed.
-_READS = ((1, 0), (1, 4096), (2, 0), (4, 0), (4, 1024))
+_READS = ((1, 0), (1, 4096), (2, 0), (4, 0), (8, 0))
 
 
 def our_job(kernel: DynKernel, problem: Problem, inputs: Inputs, threads: int, packed: bool = True) -> Job:
@@ -36,19 +37,41 @@ def our_job(kernel: DynKernel, problem: Problem, inputs: Inputs, threads: int, p
 
 
 def plain_reads(kernel: DynKernel, job: Job) -> list[Work]:
-    """Reads of the job's packed weights, with the kernel's instruction set and threads."""
+    """Reads of the job's packed weights."""
+    sizes, weights = (job.arrays["b"].nbytes, _READ_BLOCK_BYTES), job.arrays["b"]
+    return [
+        replace(
+            _yardstick(kernel, job, "plain_read", sizes, weights, streams, ahead),
+            name=f"read, streams={streams}, prefetch={ahead}",
+        )
+        for streams, ahead in _READS
+    ]
+
+
+def only_multiply(kernel: DynKernel, job: Job) -> Work:
+    """As many multiply-adds as the job has, all in registers."""
+    flops = job.plan.problem.flops
+    return _yardstick(kernel, job, "only_multiply", (flops, flops // _MULTIPLY_BLOCKS), np.zeros(1))
+
+
+def _yardstick(
+    kernel: DynKernel,
+    job: Job,
+    entry: str,
+    sizes: tuple[int, int],
+    data: np.ndarray,
+    streams: int = 1,
+    ahead: int = 0,
+) -> Work:
+    """With the kernel's instruction set and threads. `sizes` are of the whole and of a block."""
     assert isinstance(kernel.kernel, HostCode)
-    isa, size, threads = kernel.kernel.isa, job.arrays["b"].nbytes, job.plan.main_launch.threads
-    source = Path(__file__).with_name("plain_read.h").read_text()
-    arguments = (Pointer("b"), Pointer("sink"), Scalar("int64", size), Scalar("int64", _READ_BLOCK_BYTES))
-    launch = Launch("plain_read", (ceil_div(size, _READ_BLOCK_BYTES), 1, 1), (threads, 1, 1), 0, arguments)
-    arrays = {"b": job.arrays["b"], "sink": np.zeros(16 * threads, np.int32)}
-    works = []
-    for streams, ahead in _READS:
-        macros = [f"-DLANES={isa.lanes}", f"-DSTREAMS={streams}", f"-DPREFETCH_BYTES={ahead}"]
-        plan = replace(job.plan, kernel=f"read ({streams} streams, {ahead} B ahead)", launches=(launch,))
-        works.append(Work.of(Job(plan, compile_c(source, [*isa.options, *macros]), arrays)))
-    return works
+    isa, threads = kernel.kernel.isa, job.plan.main_launch.threads
+    macros = [f"-DLANES={isa.lanes}", f"-DSTREAMS={streams}", f"-DPREFETCH_BYTES={ahead}"]
+    binary = compile_c(Path(__file__).with_name("yardsticks.h").read_text(), [*isa.options, *macros])
+    arguments = (Pointer("data"), Pointer("sink"), *(Scalar("int64", size) for size in sizes))
+    launch = Launch(entry, (ceil_div(*sizes), 1, 1), (threads, 1, 1), 0, arguments)
+    arrays = {"data": data, "sink": np.zeros(16 * threads, np.int32)}
+    return Work.of(Job(replace(job.plan, launches=(launch,)), binary, arrays))
 
 
 def onnx_runtime(job: Job) -> Work:

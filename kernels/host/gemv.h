@@ -1,14 +1,15 @@
 // host_gemv: int8 activations against panels of Q8_0 or Q4_0 weights. A lane is a column of the output,
 // so no sum ever crosses lanes.
 //
-// For each group of 32 along K, a panel has TILE_N f16 scales and then WORDS rows of TILE_N words. Word w of
-// a column holds bytes 4w to 4w + 3 of its stored block's codes.
+// A panel is one vector wide, so a tile reads several at once: one core draws far more from memory in a few
+// streams than in one. For each group of 32 along K, a panel has LANES f16 scales and then WORDS vectors.
+// Lane j of vector w holds bytes 4w to 4w + 3 of the codes of column j's stored block.
 #pragma once
 
 #include "dot.h"
 #include "walk.h"
 
-enum { GROUP = 32, WORDS = WEIGHT_BITS, GROUP_BYTES = TILE_N * (2 + 4 * WORDS) };
+enum { GROUP = 32, WORDS = WEIGHT_BITS, GROUP_BYTES = LANES * (2 + 4 * WORDS) };
 _Static_assert(TILE_K % GROUP == 0, "a tile is whole groups deep");
 
 typedef int Word __attribute__((aligned(1), may_alias));
@@ -21,9 +22,8 @@ INLINE Panels stage_weights(const Arguments* x, const Box* stage, i64 thread) {
 INLINE Words in_every_lane(int word) { return (Words){0} + word; }
 
 // `group` counts the activations' groups through all rows.
-INLINE void add_group(const Arguments* x, int rows, i64 group, const char* record,
+INLINE void add_group(const Arguments* x, int rows, i64 group, const char* records[VECTORS],
                       Floats sums[TILE_M][VECTORS]) {
-  const Words* codes = (const Words*)(record + 2 * TILE_N);
   const int offset = WEIGHT_BITS == 8 ? BYTE_OFFSET : 8;
   EACH(r, rows) {
     const i64 own = group + r * (x->k / GROUP);
@@ -32,7 +32,7 @@ INLINE void add_group(const Arguments* x, int rows, i64 group, const char* recor
     EACH(v, VECTORS) dots[v] = in_every_lane(-offset * x->a_sums[own]);
     UNROLLED(2)
     for (int w = 0; w < WORDS; ++w) EACH(v, VECTORS) {
-        const Words weights = codes[w * VECTORS + v];
+        const Words weights = ((const Words*)(records[v] + 2 * LANES))[w];
         if (WEIGHT_BITS == 8) {
           dots[v] = dot_bytes(dots[v], weights, in_every_lane(a[w]));
         } else {  // byte j holds weights j and j + 16
@@ -41,7 +41,7 @@ INLINE void add_group(const Arguments* x, int rows, i64 group, const char* recor
         }
       }
     EACH(v, VECTORS) {
-      const Floats scales = widen_halves(record + 2 * v * LANES) * x->a_scales[own];
+      const Floats scales = widen_halves(records[v]) * x->a_scales[own];
       sums[r][v] += __builtin_convertvector(dots[v], Floats) * scales;
     }
   }
@@ -50,10 +50,14 @@ INLINE void add_group(const Arguments* x, int rows, i64 group, const char* recor
 INLINE void multiply(const Arguments* x, const Box* tile, int rows, const char* panel, Ahead ahead,
                      Floats sums[TILE_M][VECTORS]) {
   i64 group = (tile->row * x->k + tile->k) / GROUP;
+  // Beyond the last panel, a vector repeats the first one's work, and its sums are never stored.
+  const char* records[VECTORS];
+  EACH(v, VECTORS) records[v] = v * LANES < tile->cols ? panel + v * x->panel_stride : panel;
   UNROLLED(UNROLL)
-  for (i64 left = tile->depth / GROUP; left > 0; --left, ++group, panel += GROUP_BYTES) {
-    prefetch_lines(&ahead, ceil_div(GROUP_BYTES, LINE_BYTES));
-    add_group(x, rows, group, panel, sums);
+  for (i64 left = tile->depth / GROUP; left > 0; --left, ++group) {
+    prefetch_lines(x, &ahead, ceil_div(GROUP_BYTES, LINE_BYTES));
+    add_group(x, rows, group, records, sums);
+    EACH(v, VECTORS) records[v] += GROUP_BYTES;
   }
 }
 

@@ -6,7 +6,7 @@
 
 #include "vector.h"
 
-enum { VECTORS = TILE_N / LANES };
+enum { VECTORS = TILE_N / LANES, PANELS = TILE_N / PANEL_N };  // across a tile
 _Static_assert(TILE_N % LANES == 0, "a tile is a whole number of vectors wide");
 _Static_assert(TILE_M <= 16, "run_tile has a case for each count of rows");
 
@@ -18,7 +18,7 @@ typedef struct {
   float* out;       // of row 0 and column 0, in this slice's plane
 } Box;
 
-// The weights of one K step: where the first panel starts, and the bytes from one panel to the next.
+// The weights of one K step: where the first tile's start, and the bytes from there to the next tile's.
 typedef struct {
   const char* start;
   i64 stride;
@@ -30,10 +30,10 @@ typedef struct {
   i64 pace;  // bytes to move on for each cache line of weights that the tile uses
 } Ahead;
 
-INLINE void prefetch_lines(Ahead* ahead, int lines) {
+INLINE void prefetch_lines(const Arguments* x, Ahead* ahead, int lines) {
   if (PREFETCH == 0) return;
   EACH(line, lines) {
-    __builtin_prefetch(ahead->next);
+    EACH(panel, PANELS) __builtin_prefetch(ahead->next + panel * x->panel_stride);
     ahead->next += ahead->pace;
     OPAQUE(ahead->next);
   }
@@ -46,8 +46,8 @@ INLINE void multiply(const Arguments* x, const Box* tile, int rows, const char* 
                      Floats sums[TILE_M][VECTORS]);
 
 INLINE Panels packed_weights(const Arguments* x, const Box* stage) {
-  const i64 panel = stage->batch * ceil_div(x->n, TILE_N) + stage->col / TILE_N;
-  return (Panels){x->b + panel * x->panel_stride + panel_bytes(stage->k), x->panel_stride};
+  const i64 panel = stage->batch * ceil_div(x->n, PANEL_N) + stage->col / PANEL_N;
+  return (Panels){x->b + panel * x->panel_stride + panel_bytes(stage->k), PANELS * x->panel_stride};
 }
 
 static __attribute__((noinline)) void store_ragged(const Arguments* x, const Box* tile, const float* sums) {
@@ -112,7 +112,7 @@ static __attribute__((noinline)) void run_tile(const Arguments* x, const Box* ti
 // Partitions go row by row. In a partition, tiles go column by column, so that a panel is reused from L1.
 static void run_stage(const Arguments* x, const Box* stage, Panels panels) {
   const i64 bytes = panel_bytes(stage->depth);
-  // What is used next lies further down the same panel if the stage is one panel wide, else in the next
+  // What is used next lies further down the same panel if the stage is one tile wide, else in the next
   // panel.
   const i64 lead = PREFETCH * (stage->cols <= TILE_N ? bytes : panels.stride);
   Box tile = *stage;

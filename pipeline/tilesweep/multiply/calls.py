@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilesweep.errors import InputError
+from tilesweep.formats.panels import FloatPanels
 from tilesweep.multiply.places import HOST, Place, Runner, place_of
 from tilesweep.multiply.weights import PackedWeights, WeightsForm, rows_of
 from tilesweep.registry.catalog import all_kernels, kernel_named
@@ -101,7 +102,9 @@ class Matmul:
             typical = tuple(like.shape), place.dtype_of(like)
         problem = _problem(*typical, form, (), None)
         plan = self._plan(problem, form, self._kernels())
-        return PackedWeights.of(plan, rows, replace(form, packing=plan.packings[1]))
+        packing = plan.packings[1]
+        pinned = (("tiling.tile_size.n", packing.r),) if isinstance(packing, FloatPanels) else ()
+        return PackedWeights.of(plan, rows, replace(form, packing=packing, pinned=pinned))
 
     def _prepare(
         self, shape: tuple[int, ...], dtype: str, form: WeightsForm, steps: tuple[Step, ...], out: str | None
@@ -122,7 +125,7 @@ class Matmul:
         return [self.kernel] if self.kernel else all_kernels()
 
     def _plan(self, problem: Problem, form: WeightsForm, kernels: Sequence[DynKernel]) -> Plan:
-        target, settings = form.place.target(), Settings(form.pinned) | self.settings
+        target, settings = form.place.target(), Settings(dict(form.pinned)) | self.settings
         if not kernels:
             given = form.packing or "a plain array; pack them with pack_weights"
             raise InputError(f"{self.kernel} does not read weights as {given}")
@@ -219,7 +222,7 @@ def _reading(form: WeightsForm, kernels: Sequence[DynKernel]) -> Iterator[DynKer
     def fits(b: Packing) -> bool:
         if form.packing is None:
             return isinstance(b, Dense)
-        return type(b) is type(form.packing) and str(b) == str(form.packing)
+        return isinstance(b, FloatPanels) if form.pinned else b == form.packing
 
     for kernel in kernels:
         if pairs := tuple((a, b) for a, b in kernel.packings if isinstance(a, Dense) and fits(b)):

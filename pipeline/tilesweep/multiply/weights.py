@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from tilesweep.errors import InputError
 from tilesweep.executors.host.memory import aligned_zeros
 from tilesweep.formats import quantised
-from tilesweep.formats.panels import Panels
 from tilesweep.multiply.places import Place
 from tilesweep.spec.packing import Packing
 from tilesweep.spec.plan import Plan
@@ -31,11 +30,7 @@ class WeightsForm:
     weights: WeightFormat = WeightFormat.DENSE
     layout: Layout = Layout.NK
     packing: Packing | None = None  # None: a plain array
-
-    @property
-    def pinned(self) -> dict[str, int]:
-        """The settings that the packing has decided."""
-        return {"tiling.tile_size.n": self.packing.r} if isinstance(self.packing, Panels) else {}
+    pinned: tuple[tuple[str, int], ...] = ()  # the settings that the packing depends on
 
 
 @dataclass(frozen=True, eq=False)

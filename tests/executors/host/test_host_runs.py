@@ -72,7 +72,7 @@ class Damaged(HostGemm):
     """Runs a statement after the real product of each block."""
 
     def __init__(self, statement):
-        super().__init__(GEMM.kernel.isa, 1, 1)
+        super().__init__(GEMM.kernel.isa, GEMM.kernel.tile)
         self.statement = statement
 
     def lower(self, order):

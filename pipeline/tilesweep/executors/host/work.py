@@ -47,7 +47,7 @@ class Work:
 
 
 class Sampler:
-    """A call times one sample, in microseconds a run. With `cache_bytes`, operands start outside the cache."""
+    """A call times one sample, in microseconds a run. With `cache_bytes`, operands start outside it."""
 
     def __init__(self, work: Work, cache_bytes: int | None) -> None:
         rotated = sum(array.nbytes for name, array in work.arrays.items() if name not in work.workspaces)

@@ -26,6 +26,7 @@ _SHARED_FROM_ELEMENTS = 2**16
 class Product:
     header: str
     granule: Shape
+    panel_width: int
     macros: Mapping[str, int | str]
     precision: Precision = field(default_factory=Precision)
     workspaces: tuple[BufferSpec, ...] = ()
@@ -36,7 +37,7 @@ def assemble(order: Order, isa: InstructionSet, product: Product) -> Plan:
     problem, choices = order.problem, order.choices
     a, b = order.packings
     if isinstance(b, Panels):
-        order = replace(order, packings=(a, replace(b, r=choices.scheme.tile_size.n)))
+        order = replace(order, packings=(a, replace(b, r=product.panel_width)))
     buffers = [*problem_buffers(order), *product.workspaces]
     _, written = destination(order)
     if written != "out":
@@ -63,7 +64,10 @@ def assemble(order: Order, isa: InstructionSet, product: Product) -> Plan:
     macros = {
         f"ISA_{isa.name.upper()}": 1,
         "LANES": isa.lanes,
-        "TILE_M": tile.m, "TILE_N": tile.n, "TILE_K": tile.k,
+        "TILE_M": tile.m,
+        "TILE_N": tile.n,
+        "TILE_K": tile.k,
+        "PANEL_N": product.panel_width,
         "UNROLL": choices.unroll or 1,
         "PREFETCH": choices.prefetch or 0,
         "FUSED": int(bool(problem.epilogue) and not after),

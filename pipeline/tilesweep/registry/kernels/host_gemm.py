@@ -9,7 +9,7 @@ from tilesweep.registry.host.assemble import Product, assemble
 from tilesweep.registry.host.code import HostCode, InstructionSet, even_part
 from tilesweep.spec.arithmetic import ceil_div
 from tilesweep.spec.buffers import BufferSpec, Role
-from tilesweep.spec.packing import Dense
+from tilesweep.spec.packing import Dense, Packing
 from tilesweep.spec.plan import Plan
 from tilesweep.spec.problem import Problem, Shape
 from tilesweep.spec.settings import Choices, Settings
@@ -20,16 +20,21 @@ from tilesweep.spec.types import DType, Layout, WeightFormat
 _MOST_TILE_DEPTH = 32  # a tile's K indices are unrolled whole
 _LEAST_FLOPS_A_THREAD = 2**21
 _FEW_ROWS = 48  # up to here, reading the weights from memory takes a good part of the time
-_STREAMED_BYTES = 8192  # of a panel in one K step, while the next as many arrive in L1
+# The columns and depth of one K step then, by the layout that is being packed: long runs of memory.
+_STREAMED = {None: (1, 256), Layout.NK: (1, 2048), Layout.KN: (1024, 32)}
 _DEPTH = 1024
 _ROWS = 512
 _BLOCKS_A_THREAD = 8
 
 
 class HostGemm(HostCode):
-    def __init__(self, isa: InstructionSet, rows: int, vectors: int) -> None:
+    def __init__(self, isa: InstructionSet, tile: TileSize, packs: Layout | None = None) -> None:
+        """`packs` is the layout of weights that it must pack as it goes."""
         super().__init__(isa)
-        self.tile = TileSize(rows, vectors * isa.lanes, 4)
+        self.tile, self.packs = tile, packs
+
+    def reading(self, packings: tuple[Packing, Packing]) -> "HostGemm":
+        return HostGemm(self.isa, self.tile, packings[1].layout if isinstance(packings[1], Dense) else None)
 
     def choose(self, problem: Problem, target: Target, settings: Settings) -> Choices:
         threads = code.threads_for(problem.flops, _LEAST_FLOPS_A_THREAD, target, settings)
@@ -39,10 +44,13 @@ class HostGemm(HostCode):
                 f"tile_size.k={tile.k} is unrolled whole, and the most is {_MOST_TILE_DEPTH}; "
                 "deepen a K step with partition_size.k"
             )
-        streams = problem.m <= _FEW_ROWS
-        arrange = _streaming if streams else _blocked
-        tiling = arrange(problem, target, tile, threads, settings.pick("k_slices", 1))
-        return self.choices(problem, settings, tiling, unroll=1, prefetch=int(streams), threads=threads)
+        streams, slices = problem.m <= _FEW_ROWS, settings.pick("k_slices", 1)
+        if streams:
+            tiling = _streaming(problem, tile, threads, slices, _STREAMED[self.packs])
+        else:
+            tiling = _blocked(problem, target, tile, threads, slices)
+        prefetch = int(streams and not self.packs)
+        return self.choices(problem, settings, tiling, unroll=1, prefetch=prefetch, threads=threads)
 
     def lower(self, order: Order) -> Plan:
         b, choices = order.packings[1], order.choices
@@ -51,7 +59,8 @@ class HostGemm(HostCode):
             weights = "ALONG_K" if b.layout is Layout.NK else "ALONG_N"
             scratch = ((choices.threads or 1) * choices.scheme.elements_in_stage_nk(),)
         panels = BufferSpec("panels", "float32", scratch, Role.WORKSPACE)
-        product = Product("host/gemm.h", Shape(1, 1, 1), {"WEIGHTS": weights}, workspaces=(panels,))
+        width = choices.scheme.tile_size.n
+        product = Product("host/gemm.h", Shape(1, 1, 1), width, {"WEIGHTS": weights}, workspaces=(panels,))
         return assemble(order, self.isa, product)
 
     def space(self, problem: Problem, target: Target) -> Space:
@@ -70,12 +79,15 @@ class HostGemm(HostCode):
         }
 
 
-def _streaming(problem: Problem, target: Target, tile: TileSize, threads: int, slices: int) -> TilingScheme:
-    """Every row meets a short piece of one panel, so the weights are read once, in the order of memory."""
-    depth = min(_STREAMED_BYTES // (tile.n * DType.F32.itemsize), problem.k // slices)
-    partition = PartitionSize(ceil_div(problem.m, tile.m), 1, max(depth // tile.k, 1))
-    panels = min(ceil_div(problem.n, tile.n * threads * _BLOCKS_A_THREAD), 4)
-    return TilingScheme(tile, partition, StageSize(1, 1), GlobalPartitionSize(1, panels))
+def _streaming(
+    problem: Problem, tile: TileSize, threads: int, slices: int, step: tuple[int, int]
+) -> TilingScheme:
+    """Every row meets a small piece of the weights, so that those are read once, in the order of memory."""
+    columns, depth = min(step[0], ceil_div(problem.n, threads)), min(step[1], problem.k // slices)
+    wide = ceil_div(columns, tile.n)
+    partition = PartitionSize(ceil_div(problem.m, tile.m), wide, max(depth // tile.k, 1))
+    stages = min(ceil_div(problem.n, wide * tile.n * threads * _BLOCKS_A_THREAD), 4)
+    return TilingScheme(tile, partition, StageSize(1, 1), GlobalPartitionSize(1, stages))
 
 
 def _blocked(problem: Problem, target: Target, tile: TileSize, threads: int, slices: int) -> TilingScheme:
@@ -93,7 +105,7 @@ def _blocked(problem: Problem, target: Target, tile: TileSize, threads: int, sli
 
 def _declare(isa: InstructionSet, rows: int, vectors: int) -> DynKernel:
     """A sweep takes the first packing that fits, the panels. `matmul` takes the others for a plain array."""
-    gemm = HostGemm(isa, rows, vectors)
+    gemm = HostGemm(isa, TileSize(rows, vectors * isa.lanes, 4))
     weights = [FloatPanels(WeightFormat.DENSE, gemm.tile.n), *(Dense(DType.F32, layout) for layout in Layout)]
     return gemm.declare("host_gemm", weights, gemm.tile.m, gemm.tile.n)
 

@@ -19,8 +19,8 @@ from tilesweep.spec.types import WeightFormat
 _GROUP = 32  # activations that share a scale
 _BITS = {WeightFormat.Q8_0: 8, WeightFormat.Q4_0: 4}
 _LEAST_FLOPS_A_THREAD = 2**19
-_ROWS = 32  # that meet a piece of a panel while it is in L1
-_DEPTH = 128
+_ROWS, _DEPTH = 32, 512  # so many rows meet so deep a piece of the weights while it is in L1
+_LONE_ROW_DEPTH = 2**14
 _BLOCKS_A_THREAD = 8
 
 
@@ -37,11 +37,11 @@ class HostGemv(HostCode):
                 f"tile_size.k={tile.k} is not a whole number of blocks of {_GROUP} weights; "
                 f"the next is {round_up(tile.k, _GROUP)}"
             )
-        depth = min(_DEPTH, problem.k // settings.pick("k_slices", 1))
+        depth = min(_DEPTH if problem.m > 1 else _LONE_ROW_DEPTH, problem.k // settings.pick("k_slices", 1))
         partition = PartitionSize(ceil_div(min(problem.m, _ROWS), tile.m), 1, max(depth // tile.k, 1))
         panels = min(ceil_div(problem.n, tile.n * threads * _BLOCKS_A_THREAD), 4)
         tiling = TilingScheme(tile, partition, StageSize(1, 1), GlobalPartitionSize(1, panels))
-        return self.choices(problem, settings, tiling, unroll=1, prefetch=1, threads=threads)
+        return self.choices(problem, settings, tiling, unroll=1, prefetch=0, threads=threads)
 
     def lower(self, order: Order) -> Plan:
         problem = order.problem
@@ -49,6 +49,7 @@ class HostGemv(HostCode):
         product = Product(
             header="host/gemv.h",
             granule=Shape(1, 1, _GROUP),
+            panel_width=self.isa.lanes,
             macros={"WEIGHT_BITS": _BITS[problem.weights]},
             precision=Precision(int8_activations=True),
             workspaces=(
@@ -63,11 +64,11 @@ class HostGemv(HostCode):
     def space(self, problem: Problem, target: Target) -> Space:
         return {
             "tiling.tile_size.m": (1, 2, 4),
-            "tiling.tile_size.n": [vectors * self.isa.lanes for vectors in (1, 2, 4)],
+            "tiling.tile_size.n": [vectors * self.isa.lanes for vectors in (1, 2, 4, 6, 8)],
             "tiling.tile_size.k": (_GROUP, 2 * _GROUP),
             "tiling.partition_size.m": (1, 4, 16),
             "tiling.partition_size.n": (1, 2, 4),
-            "tiling.partition_size.k": (1, 2, 4, 8, 16),
+            "tiling.partition_size.k": (2, 4, 16, 64, 128),
             "tiling.stage_size.m": (1, 2),
             "tiling.stage_size.n": (1, 2),
             "decisions.prefetch_memory.distance": (0, 1, 2, 4),
@@ -79,11 +80,11 @@ class HostGemv(HostCode):
 def _declare(isa: InstructionSet, vectors: int) -> DynKernel:
     gemv = HostGemv(isa, vectors)
     tile = gemv.tile
-    return gemv.declare("host_gemv", [BlockPanels(weights, tile.n) for weights in _BITS], tile.m, tile.n)
+    return gemv.declare("host_gemv", [BlockPanels(weights, isa.lanes) for weights in _BITS], tile.m, tile.n)
 
 
 KERNELS = (
-    _declare(code.AVX512.needing("avx512vnni"), 2),
-    _declare(code.AVX2.needing("f16c"), 4),
+    _declare(code.AVX512.needing("avx512vnni"), 4),
+    _declare(code.AVX2.needing("f16c"), 6),
     _declare(code.PORTABLE, 4),
 )
