@@ -137,7 +137,7 @@ FAULTS = [Fault(*row) for row in (
     ("tail", "gemv", "the last lap is skipped",
      "laps<kEdge, 1>(laps<Guard::kNone, 1>(k));", "laps<Guard::kNone, 1>(k);"),
     ("tail", "gemv", "unguarded laps run one too far",
-     "k + kLap + kAhead * T::kStageK <= k_end", "k + kAhead * T::kStageK < k_end"),
+     "kLaps * kLap + kAhead * T::kStageK : 1", "(kLaps * kLap + kAhead * T::kStageK) - 32 : 1"),
     ("scale", "mma", "GELU's constant is off by 0.1%", "0.70710678f", "0.70781389f"),
     ("scale", "mma", "the output is rounded towards zero", "cvt.rn.f16.f32", "cvt.rz.f16.f32"),
     ("scale", "mma, split-K", "the scale is applied twice",

@@ -13,7 +13,7 @@ from tilesweep.spec.types import DType, Layout, WeightFormat
 H100 = DEVICES["h100"]
 CUDA_KERNELS = [kernel for kernel in all_kernels() if any(map(kernel.is_supported_here, DEVICES.values()))]
 # Ragged, and with few rows or many.
-_SHAPES = ((5, 136, 2048), (150, 136, 512))
+_SHAPES = ((5, 136, 2304), (150, 136, 512))
 
 FLOAT_STEPS = ("gelu", "silu", {"leaky_relu": 0.25})
 INTEGER_STEPS = (
