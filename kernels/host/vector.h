@@ -17,3 +17,10 @@ enum { LINE_BYTES = 64 };
 
 INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
 INLINE i64 ceil_div(i64 a, i64 b) { return (a + b - 1) / b; }
+
+// glibc has vector forms of what GELU and SiLU call, but declares them only under -ffast-math.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__)
+#if __GLIBC_PREREQ(2, 35)
+__attribute__((simd("notinbranch"))) float erff(float), expf(float);
+#endif
+#endif
