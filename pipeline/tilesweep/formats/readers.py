@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, the name bfloat16)
 import numpy as np
 from numpy.typing import NDArray
 
@@ -44,6 +43,7 @@ def read_gguf_rows(path: Path, offset: int, row_bytes: int, rows: range) -> NDAr
 
 
 def read_safetensors_rows(path: Path, name: str, rows: range) -> NDArray[Any]:
+    import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, the name bfloat16)
     import safetensors
 
     try:

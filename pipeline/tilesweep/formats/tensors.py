@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from tilesweep.errors import InputError
 from tilesweep.formats.locations import model_files
 from tilesweep.formats.readers import Stored, list_tensors, read_gguf_rows, read_safetensors_rows
+from tilesweep.numpy_types import numpy_dtype
 from tilesweep.spec.names import suggestion
 from tilesweep.spec.types import DType, WeightFormat
 
@@ -42,11 +43,11 @@ class TensorRef:
             row_bytes = self.k // self.weights.block_weights * self.weights.block_bytes
             return read_gguf_rows(self.path, self.offset, row_bytes, rows)
         if not rows:
-            return np.empty((0, self.k), self.dtype.storage)
+            return np.empty((0, self.k), numpy_dtype(self.dtype.storage))
         if self.offset is None:
             return read_safetensors_rows(self.path, self.name, rows)
         row_bytes = self.k * self.dtype.itemsize
-        return read_gguf_rows(self.path, self.offset, row_bytes, rows).view(self.dtype.storage)
+        return read_gguf_rows(self.path, self.offset, row_bytes, rows).view(numpy_dtype(self.dtype.storage))
 
 
 class Skipped(NamedTuple):

@@ -17,13 +17,13 @@ from tilesweep.errors import InputError
 from tilesweep.executors.gpu import Device
 from tilesweep.executors.host import Program
 from tilesweep.executors.host.memory import LINE_BYTES, address_of, aligned_zeros
+from tilesweep.numpy_types import numpy_dtype
 from tilesweep.registry.host.cpu import this_cpu
 from tilesweep.spec.arithmetic import round_up
 from tilesweep.spec.buffers import Role
 from tilesweep.spec.plan import Plan
 from tilesweep.spec.target import Target
 from tilesweep.stages.build import build, build_cuda
-from tilesweep.validation.arrays import numpy_dtype
 
 Runner = Callable[[dict[str, int]], None]  # takes the address of every buffer but the workspaces
 

@@ -12,10 +12,10 @@ from tilesweep.errors import InputError
 from tilesweep.executors.host.memory import aligned_zeros
 from tilesweep.formats import quantised
 from tilesweep.multiply.places import Place
+from tilesweep.numpy_types import numpy_dtype
 from tilesweep.spec.packing import Packing
 from tilesweep.spec.plan import Plan
 from tilesweep.spec.types import Layout, WeightFormat
-from tilesweep.validation.arrays import numpy_dtype
 
 
 @dataclass(frozen=True)

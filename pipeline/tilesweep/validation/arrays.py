@@ -4,19 +4,15 @@ import math
 import mmap
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from tilesweep.numpy_types import numpy_dtype
 from tilesweep.spec.types import DType
 
 Array = NDArray[Any]
 _LAZY_FROM_BYTES = 1 << 20
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13
-
-
-def numpy_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
 
 
 def lazy_zeros(shape: tuple[int, ...], dtype: str) -> Array:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 
 from tilesweep.executors.base import Job
 from tilesweep.formats import quantised
+from tilesweep.numpy_types import float_info
 from tilesweep.spec.epilogue import Extent, operand_names
 from tilesweep.spec.tile_map import Region
 from tilesweep.spec.types import Layout
@@ -101,7 +101,7 @@ def _judge(output: Array, expected: Expected, region: Region, name: str) -> Verd
         got = output.astype(np.float64)
         error = np.abs(got - expected.values)
         if output.dtype.kind not in "iu":  # a value beyond the type's range is rightly infinite
-            overflows = np.abs(expected.values) + expected.bound > float(ml_dtypes.finfo(output.dtype).max)
+            overflows = np.abs(expected.values) + expected.bound > float(float_info(output.dtype).max)
             error[overflows & (got == np.copysign(np.inf, expected.values))] = 0
         ratios = np.nan_to_num(np.where(error == 0, 0, error / expected.bound), nan=np.inf, posinf=np.inf)
     worst = np.unravel_index(np.argmax(ratios), ratios.shape)

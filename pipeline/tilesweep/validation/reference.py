@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
+from tilesweep.numpy_types import float_info, numpy_dtype
 from tilesweep.spec.epilogue import RoundingPolicy, Step
 from tilesweep.spec.plan import Precision
 from tilesweep.spec.types import DType
-from tilesweep.validation.arrays import Array, numpy_dtype
+from tilesweep.validation.arrays import Array
 
 _F32 = DType.F32.unit_roundoff
 _F32_TINY = 2.0**-126  # a GPU may flush anything smaller to zero
@@ -90,7 +90,7 @@ def stored_as(before: Expected, dtype: DType) -> Expected:
         )
     if dtype is DType.F32 and before.values.dtype.kind == "f":
         return Expected(values, bound)
-    least = float(ml_dtypes.finfo(numpy_dtype(dtype.storage)).smallest_subnormal)
+    least = float(float_info(numpy_dtype(dtype.storage)).smallest_subnormal)
     return Expected(values, bound + np.maximum(dtype.unit_roundoff * (np.abs(values) + bound), least / 2))
 
 

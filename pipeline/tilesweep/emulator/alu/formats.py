@@ -1,12 +1,13 @@
 """Floating-point formats: their bits, and rounding into them from a wider value."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tilesweep.emulator.alu.types import Array, Function
+from tilesweep.numpy_types import float_info, numpy_dtype
 
 ROUNDING_MODES = ("rn", "rz", "rm", "rp")
 
@@ -21,23 +22,36 @@ ROUND_TO_INTEGER: dict[str, Function] = {
 
 @dataclass(frozen=True)
 class Format:
-    dtype: np.dtype[Any]
-    raw: np.dtype[Any]
-    precision: int  # significant bits, the implicit one included
-    min_exponent: int  # of a normal number
-    largest: float
-    sign_bit: int
+    name: str  # NumPy's
     casts_exactly_from: int  # bytes of the widest float from which `astype` rounds only once
+    kept_bits: int | None = None  # if fewer significant bits are kept than the type holds
 
-    @classmethod
-    def of(cls, dtype: Any, casts_exactly_from: int, precision: int | None = None) -> "Format":
-        info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
-        precision = precision or info.nmant + 1
-        largest = float(info.max) - float(info.max) % 2.0 ** (info.maxexp - precision)
-        raw = np.dtype(f"u{info.bits // 8}")
-        return cls(
-            np.dtype(dtype), raw, precision, info.minexp, largest, 1 << info.bits - 1, casts_exactly_from
-        )
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return numpy_dtype(self.name)
+
+    @cached_property
+    def raw(self) -> np.dtype[Any]:
+        return np.dtype(f"u{self.dtype.itemsize}")
+
+    @cached_property
+    def precision(self) -> int:
+        """Significant bits, the implicit one included."""
+        return self.kept_bits or int(float_info(self.dtype).nmant) + 1
+
+    @cached_property
+    def min_exponent(self) -> int:
+        """Of a normal number."""
+        return int(float_info(self.dtype).minexp)
+
+    @cached_property
+    def largest(self) -> float:
+        info = float_info(self.dtype)
+        return float(info.max) - float(info.max) % 2.0 ** (int(info.maxexp) - self.precision)
+
+    @cached_property
+    def sign_bit(self) -> int:
+        return 1 << 8 * self.dtype.itemsize - 1
 
     @property
     def canonical_nan(self) -> int:
@@ -80,14 +94,14 @@ class Format:
 
 
 FORMATS = {
-    "f64": Format.of(np.float64, 8),
-    "f32": Format.of(np.float32, 8),
-    "tf32": Format.of(np.float32, 0, precision=11),
-    "f16": Format.of(np.float16, 8),
+    "f64": Format("float64", 8),
+    "f32": Format("float32", 8),
+    "tf32": Format("float32", 0, kept_bits=11),
+    "f16": Format("float16", 8),
     # ml_dtypes casts a double by way of a float, which rounds twice.
-    "bf16": Format.of(ml_dtypes.bfloat16, 4),
-    "e4m3": Format.of(ml_dtypes.float8_e4m3fn, 4),
-    "e5m2": Format.of(ml_dtypes.float8_e5m2, 4),
+    "bf16": Format("bfloat16", 4),
+    "e4m3": Format("float8_e4m3fn", 4),
+    "e5m2": Format("float8_e5m2", 4),
 }
 
 

@@ -22,6 +22,7 @@ from tilesweep.emulator.machine.steps import Run, nothing
 from tilesweep.emulator.machine.values import FLOATS, pack, storage, unpack
 from tilesweep.emulator.memory import spaces
 from tilesweep.emulator.races.history import STRONG
+from tilesweep.numpy_types import numpy_dtype
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "add": np.add,
@@ -39,7 +40,7 @@ _LOOKAHEAD = 256
 
 
 def numeric(type_: str) -> np.dtype[Any]:
-    return np.dtype(FLOATS.get(type_) or f"{'i' if type_[0] == 's' else 'u'}{storage(type_).itemsize}")
+    return numpy_dtype(FLOATS.get(type_) or f"{'i' if type_[0] == 's' else 'u'}{storage(type_).itemsize}")
 
 
 def _queue(operation: Callable[..., Any], start: Array, operands: list[Array]) -> Array:

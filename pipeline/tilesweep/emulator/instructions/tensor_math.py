@@ -7,10 +7,10 @@ sums in an unspecified order and truncates, so its last bits can differ.
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tilesweep.emulator.arrays import Array
+from tilesweep.numpy_types import numpy_dtype
 
 ELEMENT_BITS = {
     "f16": 16,
@@ -26,18 +26,16 @@ ELEMENT_BITS = {
 }
 ACCUMULATORS: dict[str, Any] = {"f16": np.float16, "f32": np.float32, "f64": np.float64, "s32": np.int32}
 
-_TABULATED: dict[str, Any] = {
-    "f16": np.float16,
-    "e4m3": ml_dtypes.float8_e4m3fn,
-    "e5m2": ml_dtypes.float8_e5m2,
-}
+_TABULATED = {"f16": "float16", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 _TF32_BITS = np.uint32(0xFFFFE000)
 
 
 @cache
 def _table(type_: str) -> Array:
     bits = ELEMENT_BITS[type_]
-    return np.asarray(np.arange(1 << bits, dtype=f"u{bits // 8}").view(_TABULATED[type_]).astype(np.float32))
+    return np.asarray(
+        np.arange(1 << bits, dtype=f"u{bits // 8}").view(numpy_dtype(_TABULATED[type_])).astype(np.float32)
+    )
 
 
 def elements(raw: Array, type_: str) -> Array:
@@ -45,7 +43,7 @@ def elements(raw: Array, type_: str) -> Array:
     if type_ in _TABULATED:
         return _table(type_).take(raw.view(f"u{ELEMENT_BITS[type_] // 8}"), mode="wrap")
     if type_ == "bf16":
-        return np.asarray(raw.view(ml_dtypes.bfloat16).astype(np.float32))
+        return np.asarray(raw.view(numpy_dtype("bfloat16")).astype(np.float32))
     if type_ == "tf32":
         return (raw.view(np.uint32) & _TF32_BITS).view(np.float32)
     if type_ == "f64":

@@ -4,14 +4,13 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from tilesweep.emulator.arrays import Array, chunk
 from tilesweep.emulator.faults import Unsupported
 from tilesweep.emulator.ptx.syntax import TYPE_BITS, Number
 
-FLOATS: dict[str, Any] = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32, "f64": np.float64}
+FLOATS = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 
 # Types that instructions name but registers are never declared with.
 _PACKED_BITS = {"e4m3x2": 16, "e5m2x2": 16, "s16x2": 32, "u16x2": 32, "f32x2": 64}
@@ -41,7 +40,7 @@ def encode(number: Number, type_: str) -> Array:
         if real is None:
             raise Unsupported(f"a floating-point constant of type .{type_}")
         with np.errstate(over="ignore"):
-            return np.array([number.value], np.float64).astype(real).view(dtype)
+            return np.array([number.value], np.float64).astype(numpy_dtype(real)).view(dtype)
     return np.array([number.value % (1 << 8 * dtype.itemsize)], dtype)
 
 

@@ -1,0 +1,23 @@
+"""NumPy's types by name. ml_dtypes takes longer to import than NumPy does, so it loads only when needed."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+
+@functools.cache
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes
+
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)
+
+
+def float_info(dtype: np.dtype[Any]) -> Any:
+    if issubclass(dtype.type, np.floating):
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)
