@@ -38,7 +38,7 @@ def test_a_run_holds_the_whole_result(tmp_path):
     assert run.tags["provenance.python"] == provenance()["python"]
     assert json.loads(run.tags["mlflow.loggedArtifacts"]) == [{"path": "advice.json", "type": "table"}]
     assert run.artifacts.is_relative_to(output)
-    assert {each.name for each in run.artifacts.iterdir()} == {"result.json", "kernel.ptx", "advice.json"}
+    assert {each.name for each in run.artifacts.iterdir()} == {"kernel.ptx", "advice.json"}
     table = json.loads((run.artifacts / "advice.json").read_text())
     assert table["data"][0][table["columns"].index("overrides")] == "decisions.enable_split_k.k_slices=4"
     assert load_results(output) == ([result], [])
@@ -100,7 +100,7 @@ def test_a_relative_store_stays_put_when_the_job_changes_directory(tmp_path, mon
     monkeypatch.chdir(result.folder)
     tracker.record(result)
     (run,) = runs_in(tmp_path / "team é/runs.db")
-    assert (run.artifacts / "result.json").is_file()
+    assert run.artifacts.is_relative_to(tmp_path / "team é")
     assert Destination.of(tmp_path, "sqlite:///mine.db").file == result.folder / "mine.db"
 
 

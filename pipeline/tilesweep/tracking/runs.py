@@ -178,11 +178,14 @@ def _span_ms(result: Result, folder: Path) -> tuple[int, int]:
 
 
 def _files(folder: Path) -> list[str]:
-    """Hydra's own records are left out, since the tracking URI in them may hold a password."""
+    """Hydra's own records are left out, since the tracking URI in them may hold a password.
+
+    So is the result, whose fields the run has: a search of `output_dir` must find each result only once.
+    """
     return [
         str(path)
         for path in sorted(folder.iterdir())
-        if path.is_file() and not path.name.startswith((".", STORE_NAME, "multirun.yaml"))
+        if path.is_file() and not path.name.startswith((".", STORE_NAME, FILE_NAME, "multirun.yaml"))
     ]
 
 

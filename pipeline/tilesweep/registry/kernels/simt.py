@@ -97,7 +97,9 @@ def _default_tiling(problem: Problem, target: Target, settings: Settings) -> Til
     depth = (32 if large or not shared else 64) // problem.dtype.itemsize
     tiles = 2 if large else 1
     return TilingScheme(
-        TileSize(4, 4, 4), PartitionSize(tiles, tiles, min(depth, 32) // 4), StageSize(16, 16)
+        TileSize(4, 4, 4),
+        PartitionSize(tiles, tiles, min(depth, 16 if large else 32) // 4),
+        StageSize(16, 16),
     )
 
 
