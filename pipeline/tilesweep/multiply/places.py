@@ -105,7 +105,7 @@ class NumPyPlace(Place):
         return run
 
     def empty(self, shape: tuple[int, ...], dtype: str) -> Any:
-        return np.empty(shape, dtype)
+        return np.empty(shape, numpy_dtype(dtype))
 
     def pointer(self, array: Any) -> int:
         return address_of(array)

@@ -9,6 +9,7 @@ import numpy as np
 from tilesweep.emulator.arrays import Array, chunk
 from tilesweep.emulator.faults import Unsupported
 from tilesweep.emulator.ptx.syntax import TYPE_BITS, Number
+from tilesweep.numpy_types import numpy_dtype
 
 FLOATS = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 
