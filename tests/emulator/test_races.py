@@ -172,3 +172,10 @@ def test_aliased_arguments_race_and_the_check_can_be_turned_off():
         shift(1, 64, (values[1:], values))
     shift(1, 64, (values[1:], values), check_races=False)
     assert values[63] == 64
+
+
+def test_two_instructions_may_write_one_value_but_not_two():
+    body = """if (T == 0) out[0] = 5;  // other
+        __syncwarp();
+        if (T == 40) out[in[0]] = 4 FIX(+1);  // fault"""
+    check_twins("race", body, "its write", expected=[5])

@@ -18,6 +18,7 @@ from tilesweep.emulator.memory import spaces
 from tilesweep.emulator.ptx.syntax import Bundle, Function, Name, Operand, Variable
 
 _MAX_DEPTH = 128
+_STRONG_READ = re.compile(r"atom\.|ld\..*(volatile|relaxed|acquire)")
 _CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d*)?)(hh?|ll?|z)?([diuoxXcspeEfFgG%])")
 
 
@@ -27,6 +28,11 @@ def _slots(decoder: Decoder, bundle: Operand) -> list[tuple[int, int]]:
     if not all(isinstance(variable, Variable) for variable in variables):
         raise Unsupported("arguments in registers")
     return [(decoder.routine.address(v), v.size) for v in variables if isinstance(v, Variable)]
+
+
+def _polls(function: Function) -> bool:
+    """Whether a loop that calls this function could be a spin-wait."""
+    return not function.is_entry and any(map(_STRONG_READ.match, function.mentions))
 
 
 def _call(decoder: Decoder) -> Run:
@@ -39,6 +45,7 @@ def _call(decoder: Decoder) -> Run:
     if declared is not None and declared.body is None:
         return _runtime_call(declared, arguments, results)
     pointer = decoder.source(operands[0], "u64")
+    decoder.step.polls = any(map(_polls, program.layout.functions))
 
     def enter(group: Group, address: int) -> int:
         function, lane = program.layout.function_at(address), group.lanes.index[0]
