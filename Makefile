@@ -3,7 +3,7 @@ PYTHON ?= $(firstword $(foreach name,python3 python3.13 python3.12 python3.11,$(
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: setup demo test test-slow test-oracles lint format
+.PHONY: setup demo test test-slow test-oracles test-slurm lint format
 
 setup: .venv/.ready
 
@@ -29,6 +29,9 @@ test-slow: setup
 
 test-oracles: .venv/.oracles
 	$(PYTEST) -m oracle
+
+test-slurm: setup
+	TILESWEEP_TEST_SLURM=1 $(BIN)/pytest -m slurm
 
 C_SOURCES = $(shell find kernels examples -name '*.cu' -o -name '*.cuh' -o -name '*.c' -o -name '*.h')
 

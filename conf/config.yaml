@@ -6,6 +6,7 @@ defaults:
   - tiling: auto
   - decisions: auto
   - schedule: auto
+  - graph: null
   - override hydra/hydra_logging: none
   - override hydra/job_logging: none
 

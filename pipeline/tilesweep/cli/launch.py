@@ -2,35 +2,55 @@
 
 import contextlib
 import functools
+import os
+import platform
+from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
+from tilesweep.cli import cluster
+from tilesweep.cli.pool import VISIBLE, Pool
+from tilesweep.cli.progress import Board, Mailbox
 from tilesweep.config.arguments import quote
 from tilesweep.config.compose import Composer
 from tilesweep.config.messages import short_errors
 from tilesweep.config.requests import Job, plain_values, read_archive, read_job
 from tilesweep.errors import InputError
 from tilesweep.report.terminal import Terminal
-from tilesweep.stages.pipeline import prepare
+from tilesweep.stages.pipeline import Run, prepare
 from tilesweep.stages.record import Archive
 from tilesweep.tracking.result import Result
+
+_BASIC, _JOBLIB, _SLURM, _LOCAL = "BasicLauncher", "JoblibLauncher", "SlurmLauncher", "LocalLauncher"
+_GO_ON = "finished results are kept, and resume=true goes on from them"
 
 
 @dataclass
 class Outcome:
     results: list[Result] = field(default_factory=list)
-    errors: list[str] = field(default_factory=list)  # bad input, of jobs that could not start
+    errors: list[str] = field(default_factory=list)  # why jobs have no result: bad input, or as in `lost`
     folder: Path | None = None
+    lost: list[str] = field(default_factory=list)  # the errors of jobs that were killed or ran out of time
+    cut_short: bool = False  # `resume` has something left to do
 
     @property
     def exit_status(self) -> int:
-        if any(result.status.is_failure for result in self.results):
+        if self.lost or any(result.status.is_failure for result in self.results):
             return 1
         return 2 if self.errors or not any(result.ok for result in self.results) else 0
+
+    def lose(self, message: str) -> None:
+        self.lost.append(message)
+        self.stop(message)
+
+    def stop(self, message: str) -> None:
+        self.errors.append(message)
+        self.cut_short = True
 
 
 @functools.cache
@@ -50,15 +70,27 @@ def launch(composer: Composer, multirun: bool) -> Outcome:
     overrides = [*composer.overrides, f"hydra.mode={'MULTIRUN' if multirun else 'RUN'}"]
     overrides.append(f"hydra.{key}.dir={quote(str(folder))}")
 
+    launcher = str(master.hydra.launcher._target_).rpartition(".")[2] if multirun else _BASIC
+    board, pool = Board(terminal(), folder / ".progress"), None
+    if launcher == _JOBLIB:
+        pool = Pool.here(board.folder, uses_gpus=master.executor.lower() != "emulator")
+        if master.hydra.launcher.n_jobs == 0:
+            overrides.append(f"hydra.launcher.n_jobs={min(pool.usual_size, jobs)}")
+    if launcher == _SLURM and archive.tracker and archive.tracker.destination.file:
+        board.notice("SQLite is not safe on a network file system; set tracking.uri to an MLflow server.")
+
     outcome = Outcome(folder=folder)
     # The shapes of one tensor pattern are compared with each other, so they also share a parent run.
     if multirun or len(_single_job(composer).requests) > 1:
-        with archive.sweep(folder, composer.overrides, outcome.results):
-            _run_jobs(composer, overrides, multirun, _Task(jobs, folder), outcome)
+        with archive.sweep(folder, composer.overrides, outcome.results) as sweep:
+            _run_jobs(composer, overrides, multirun, launcher, _Task(jobs, folder, board, pool), outcome)
+            sweep.cut_short = outcome.cut_short
     else:
-        _run_jobs(composer, overrides, multirun, _Task(jobs, None), outcome)
+        _run_jobs(composer, overrides, multirun, launcher, _Task(jobs, None, board), outcome)
         archive.catch_up()
-    _report_tracking(archive)
+    _report_tracking(archive, board)
+    if outcome.cut_short and jobs > 1:
+        outcome.errors.append(_GO_ON)
     return outcome
 
 
@@ -69,49 +101,95 @@ def _single_job(composer: Composer) -> Job:
 
 @dataclass(frozen=True)
 class _Task:
-    """One Hydra job. It never raises for bad input: that would end the sweep."""
+    """One Hydra job. It never raises for bad input or a full disk: that would end the sweep."""
 
     jobs: int
     sweep: Path | None
+    board: Board | Mailbox
+    pool: Pool | None = None
 
     def __call__(self, config: DictConfig) -> Outcome:
         hydra, outcome = HydraConfig.get(), Outcome()
+        number = hydra.job.num if hydra.mode is RunMode.MULTIRUN else 0
         try:
+            if self.pool:
+                self.pool.enter()
             job = read_job(config, hydra)
             for notice in job.notices:
-                terminal().notice(notice)
-            placed = job.placed(Path(hydra.runtime.output_dir))
-            first = (hydra.job.num if hydra.mode is RunMode.MULTIRUN else 0) * len(placed)
-            for index, (request, folder) in enumerate(placed, start=first):
-                run = prepare(request)
-                if run.placement.notice:
-                    terminal().notice(run.placement.notice)
-                if result := job.archive.finished(run):
-                    terminal().notice("Configs that are already finished are not run again (resume=true).")
+                self.board.notice(notice)
+            placed = job.placed(Path(hydra.runtime.output_dir).resolve())
+            for request, folder in placed:
+                run, total = prepare(request), self.jobs * len(placed)
+                self._situate(run)
+                if earlier := job.archive.finished(run):
+                    result = earlier
+                    if self.sweep is None:  # a sweep sends what is missing as it closes
+                        job.archive.record(result)
                 else:
-                    terminal().progress(index + 1, self.jobs * len(placed), run.result.name)
+                    self.board.started(total, run.result.name)
                     result = job.archive.execute(run, folder, self.sweep)
-                    terminal().finished(result)
-                    _report_tracking(job.archive)
                 outcome.results.append(result)
+                self.board.finished(number, total, result, resumed=earlier is not None)
+                _report_tracking(job.archive, self.board)
         except InputError as error:
             outcome.errors.append(str(error))
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            outcome.stop(_cause(error, self.sweep or Path(hydra.runtime.output_dir)))
         return outcome
+
+    def _situate(self, run: Run) -> None:
+        if run.placement.notice:
+            self.board.notice(run.placement.notice)
+        if isinstance(self.board, Mailbox):
+            run.result.provenance["node"] = platform.node()
+            if run.placement.executor == "gpu" and VISIBLE in os.environ:
+                run.result.provenance["gpu"] = os.environ[VISIBLE]
+            if run.placement.executor == "host" and self.pool:
+                self.board.notice("Jobs that share this CPU disturb each other's times; leave out joblib.")
 
 
 def _run_jobs(
-    composer: Composer, overrides: list[str], multirun: bool, task: _Task, outcome: Outcome
+    composer: Composer, overrides: list[str], multirun: bool, launcher: str, task: _Task, outcome: Outcome
 ) -> None:
-    with short_errors(), contextlib.closing(terminal()):
-        if multirun:
-            batches = composer.hydra().multirun(composer.config_name, task, overrides)
-        else:
-            batches = [[composer.hydra().run(composer.config_name, task, overrides)]]
-    for returned in (job.return_value for batch in batches for job in batch):
-        outcome.results += returned.results
-        outcome.errors += returned.errors
+    board = task.board
+    assert isinstance(board, Board) and outcome.folder is not None
+    returned: list[Any] = []
+    try:
+        with short_errors(), contextlib.closing(terminal()), contextlib.ExitStack() as stack:
+            if launcher in (_SLURM, _LOCAL):
+                stack.enter_context(cluster.supervised(on_slurm=launcher == _SLURM))
+            if launcher != _BASIC:
+                stack.enter_context(board.following(task.jobs))
+            if multirun:
+                batches = composer.hydra().multirun(composer.config_name, task, overrides)
+            else:
+                batches = [[composer.hydra().run(composer.config_name, task, overrides)]]
+        returned = [job.return_value for batch in batches for job in batch]
+    except BrokenExecutor:
+        outcome.lose("a joblib worker was killed, which ends the others; if memory ran out, lower n_jobs")
+    except BrokenPipeError:
+        raise
+    except OSError as error:  # Hydra writes files of its own for each job
+        outcome.stop(_cause(error, outcome.folder))
+
+    for number in range(len(returned) or task.jobs):
+        job = returned[number] if returned else None
+        if isinstance(job, Outcome):
+            outcome.results += job.results
+            outcome.errors += job.errors
+            outcome.cut_short |= job.cut_short
+            continue
+        outcome.results += board.results[number]
+        if isinstance(job, cluster.Lost):
+            outcome.lose(f"job {number} {job.why}")
 
 
-def _report_tracking(archive: Archive) -> None:
+def _cause(error: OSError, folder: Path) -> str:
+    return f"{error.strerror}: {error.filename or folder}" if error.strerror else str(error)
+
+
+def _report_tracking(archive: Archive, board: Board | Mailbox) -> None:
     if archive.tracker and archive.tracker.problem:
-        terminal().notice(archive.tracker.problem)
+        board.notice(archive.tracker.problem)

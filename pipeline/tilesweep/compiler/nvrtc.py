@@ -12,8 +12,9 @@ from tilesweep.compiler.includes import header_digests
 from tilesweep.compiler.standard_headers import standard_headers
 from tilesweep.errors import BuildError
 
-# --no-cache: beside a driver, NVRTC may otherwise skip ptxas, and with it the resource report.
-_ALWAYS = ("-lineinfo", "--ptxas-options=-v", "--no-cache")
+_ALWAYS = ("-lineinfo", "--ptxas-options=-v")
+# From this release, NVRTC beside a driver may skip ptxas, and with it the resource report, unless told not to.
+_FIRST_WITH_CACHE = (12, 9)
 
 
 def compile_cuda(
@@ -26,6 +27,8 @@ def compile_cuda(
 ) -> CudaBinary:
     """Compile, or load from the cache. An entry is a kernel's name or a template instantiation."""
     flags = [f"--gpu-architecture={arch}", *_ALWAYS, *options]
+    if release() >= _FIRST_WITH_CACHE:
+        flags.append("--no-cache")
     if not any(option.startswith(("-std", "--std")) for option in options):
         flags.append("-std=c++17")
     folders = [*include_dirs, *toolkit_include_dirs()]
@@ -38,17 +41,23 @@ def compile_cuda(
 
 
 @functools.cache
-def version() -> str:
+def release() -> tuple[int, int]:
     major, minor = _checked(_nvrtc().nvrtcVersion())
-    return f"NVRTC {major}.{minor}"
+    return major, minor
+
+
+def version() -> str:
+    return "NVRTC {}.{}".format(*release())
 
 
 @functools.cache
 def toolkit_include_dirs() -> tuple[str, ...]:
     from cuda.pathfinder import find_nvidia_header_directory
 
-    found = (find_nvidia_header_directory(library) for library in ("cudart", "cccl"))
-    return tuple(dict.fromkeys(folder for folder in found if folder))
+    found = [folder for name in ("cudart", "cccl") if (folder := find_nvidia_header_directory(name))]
+    if found and (crt := Path(found[0]).parents[1] / "cuda_nvcc" / "include").is_dir():
+        found.append(str(crt))  # CUDA 12's wheels keep crt/ apart from the headers that include it
+    return tuple(dict.fromkeys(found))
 
 
 @functools.cache
@@ -58,7 +67,7 @@ def _library() -> Path:
     try:
         return Path(load_nvidia_dynamic_lib("nvrtc").abs_path)
     except DynamicLibNotFoundError as error:
-        raise BuildError("NVRTC is not installed: pip install nvidia-cuda-nvrtc") from error
+        raise BuildError("NVRTC is not installed; see `tilesweep doctor`") from error
 
 
 def _nvrtc() -> Any:

@@ -14,6 +14,13 @@ from tilesweep.config.schema import Config
 from tilesweep.errors import InputError
 from tilesweep.spec.names import suggestion
 
+# A launcher's config comes with its plugin.
+_EXTRAS = {
+    "hydra/launcher/joblib": ("joblib", "hydra-joblib-launcher"),
+    "hydra/launcher/submitit_slurm": ("slurm", "hydra-submitit-launcher"),
+    "hydra/launcher/submitit_local": ("slurm", "hydra-submitit-launcher"),
+}
+
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
@@ -47,6 +54,9 @@ def short_errors() -> Iterator[None]:
 
 def _shortened(error: Exception) -> InputError:
     text = str(error).strip()
+    if isinstance(error, MissingConfigException) and (extra := _EXTRAS.get(str(error.missing_cfg_file))):
+        name, package = extra
+        return InputError(f"this launcher needs tilesweep's `{name}` extra: pip install {package}")
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         options = ", ".join(error.options)

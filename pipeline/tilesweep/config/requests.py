@@ -24,7 +24,7 @@ from tilesweep.spec.types import DType
 from tilesweep.stages.record import BOOKKEEPING, Archive
 from tilesweep.stages.request import Checks, Request
 
-_FREE_FORM = ("kernel.", "problem.epilogue.", "validate.shapes.")
+_FREE_FORM = ("kernel.", "problem.epilogue.", "validate.shapes.", "graph.")
 
 
 class _Executor(Choice):

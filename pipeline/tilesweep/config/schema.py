@@ -132,6 +132,7 @@ class Config:
     output_dir: str = "outputs"
     tracking: TrackingConfig = field(default_factory=TrackingConfig)
     resume: bool = False
+    graph: Any = None  # for `tilesweep graph` alone
 
 
 def register() -> None:

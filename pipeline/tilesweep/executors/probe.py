@@ -5,12 +5,11 @@ import functools
 import importlib
 from dataclasses import dataclass
 
+from tilesweep.compiler import toolkit
 from tilesweep.executors.worker import WorkerDied, WorkerTimeout, worker
 from tilesweep.spec.target import Target
 
 DRIVER_LIBRARY = "libcuda.so.1"
-CUDA_MAJOR = 13  # of the NVRTC and CuPy that tilesweep depends on
-_OLDEST_DRIVER = 580
 _OLDEST_CAPABILITY = (7, 5)
 _TIMEOUT = 120.0
 
@@ -22,6 +21,7 @@ class Probe:
     reason: str = ""  # why there is no target, as one clause
     fix: str = ""  # what to do about that
     driver: str = ""  # the newest CUDA that the driver runs, such as "13.0"
+    count: int = 0  # of the GPUs that can be used; the rest describes the first
 
 
 @functools.cache
@@ -29,7 +29,7 @@ def probe() -> Probe:
     try:
         ctypes.CDLL(DRIVER_LIBRARY)
     except OSError:
-        fix = f"if this machine has an NVIDIA GPU, install driver {_OLDEST_DRIVER} or later"
+        fix = f"if this machine has an NVIDIA GPU, install driver {toolkit.OLDEST_DRIVERS[toolkit.major()]} or later"
         return Probe(reason="no NVIDIA driver is installed", fix=fix)
     try:
         found = worker("gpu").call(_inspect, timeout=_TIMEOUT)
@@ -44,14 +44,16 @@ def _inspect() -> Probe:
     from tilesweep.executors.gpu import driver
     from tilesweep.executors.gpu.native import NativeError
 
-    cuda = ""
+    cuda, needed = "", toolkit.major()
     try:
         major, minor = driver.version()
         cuda = f"{major}.{minor}"
-        if major < CUDA_MAJOR:
-            reason = f"the NVIDIA driver is too old: it runs CUDA {cuda}, and tilesweep needs {CUDA_MAJOR}.0"
-            return Probe(reason=reason, fix=f"install driver {_OLDEST_DRIVER} or later", driver=cuda)
-        gpu = driver.describe(0)
+        if major < needed:
+            reason = f"the NVIDIA driver is too old: it runs CUDA {cuda}, and tilesweep needs {needed}.0"
+            other_way = f", or {toolkit.CUDA12_INSTALL}" if major == 12 else ""
+            fix = f"install driver {toolkit.OLDEST_DRIVERS[needed]} or later{other_way}"
+            return Probe(reason=reason, fix=fix, driver=cuda)
+        gpu, count = driver.describe(0), driver.count()
     except NativeError as error:
         if error.status == driver.NO_DEVICE:
             fix = "check nvidia-smi and CUDA_VISIBLE_DEVICES; start a container with --gpus all"
@@ -59,12 +61,14 @@ def _inspect() -> Probe:
         return Probe(reason=f"the NVIDIA driver does not start: {error}", fix="check nvidia-smi", driver=cuda)
 
     if gpu.target.capability < _OLDEST_CAPABILITY:
-        reason = f"{gpu.name} is {gpu.target.arch}, and CUDA {CUDA_MAJOR} needs sm_75 or later"
+        reason = f"{gpu.name} is {gpu.target.arch}, and tilesweep needs sm_75 or later"
         return Probe(None, gpu.name, reason, "use a newer GPU", cuda)
+    fix = f"remove every CuPy, then pip install cupy-cuda{needed}x"
+    if others := [major for major in toolkit.cupy_majors() if major != needed]:
+        return Probe(None, gpu.name, f"CuPy is for CUDA {others[0]}, and NVRTC for {needed}", fix, cuda)
     try:
         importlib.import_module("cupy")
     except ImportError as error:
         state = "is not installed" if error.name == "cupy" else "does not load"
-        fix = f"pip install --force-reinstall cupy-cuda{CUDA_MAJOR}x, and remove any other CuPy"
         return Probe(None, gpu.name, f"CuPy {state}", fix, cuda)
-    return Probe(gpu.target, gpu.name, driver=cuda)
+    return Probe(gpu.target, gpu.name, driver=cuda, count=count)

@@ -12,8 +12,13 @@ from tilesweep.stages.pipeline import Run, execute
 from tilesweep.tracking.result import FILE_NAME, Result, load_results
 from tilesweep.tracking.tracker import Tracker
 
-# Overrides that say where results go, not what runs.
-BOOKKEEPING = re.compile(r"[+~]*(output_dir|resume|tracking\.|hydra[./])")
+# Overrides that say where jobs run and results go, not what runs.
+BOOKKEEPING = re.compile(r"[+~]*(output_dir|resume|launcher=|tracking\.|hydra[./])")
+
+
+@dataclass
+class Sweep:
+    cut_short: bool = False  # set it if jobs were lost, and the parent run ends as KILLED
 
 
 @dataclass(frozen=True)
@@ -36,18 +41,21 @@ class Archive:
         return Result.load(path) if path else None
 
     def execute(self, run: Run, folder: Path, sweep: Path | None = None) -> Result:
-        tracker = self.tracker
-        if tracker:
-            tracker.warm_up()
+        if self.tracker:
+            self.tracker.warm_up()
         result = execute(run, folder)
         if self.resume:
             _index(self.output_dir)[_identity(result)] = folder / FILE_NAME
-        if tracker:
-            tracker.record(result, sweep)
+        self.record(result, sweep)
         return result
 
+    def record(self, result: Result, sweep: Path | None = None) -> None:
+        """A result that MLflow already has is not sent again."""
+        if self.tracker:
+            self.tracker.record(result, sweep)
+
     @contextlib.contextmanager
-    def sweep(self, folder: Path, overrides: Sequence[str], results: Sequence[Result]) -> Iterator[None]:
+    def sweep(self, folder: Path, overrides: Sequence[str], results: Sequence[Result]) -> Iterator[Sweep]:
         """The parent run of the jobs run inside, which fill `results`. If cut short, it takes their files."""
         tracker = self.tracker
         shown = [override for override in overrides if not BOOKKEEPING.match(override)]
@@ -55,8 +63,9 @@ class Archive:
         if tracker:
             tracker.warm_up()
             tracker.open_sweep(folder, name, shown)
+        sweep = Sweep()
         try:
-            yield
+            yield sweep
         except BaseException:
             if tracker:
                 tracker.close_sweep(folder, load_results(folder)[0], interrupted=True)
@@ -65,7 +74,7 @@ class Archive:
             with contextlib.suppress(OSError):  # `tilesweep report` can make it later
                 write_report(results, folder / "report.html", title=name)
         if tracker:
-            tracker.close_sweep(folder, results)
+            tracker.close_sweep(folder, results, interrupted=sweep.cut_short)
         self.catch_up()
 
     def catch_up(self) -> None:

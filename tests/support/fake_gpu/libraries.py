@@ -6,6 +6,7 @@ The driver's constants are read from cuda.h, so a wrong number in the executor g
 import ctypes
 import functools
 import hashlib
+import os
 import re
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import numpy as np
 from support.fake_gpu.cupy_api import SHARED_PER_BLOCK
 from tilesweep.compiler.nvrtc import toolkit_include_dirs
 
-BUS_ID = "0000:FA:0E.0"
+BUS_ID = "0000:FA:0E.{}"
 _C_TYPES = {"p": ctypes.c_void_p, "i": ctypes.c_int32, "q": ctypes.c_int64}
 
 
@@ -77,6 +78,9 @@ class _Function:
 class _Library:
     def __init__(self, machine):
         self.machine, self.options = machine, machine.options
+        named = os.environ.get("CUDA_VISIBLE_DEVICES") if self.options.count > 1 else None
+        self.visible = named.split(",") if named else range(self.options.count)
+        self.bus_id = BUS_ID.format(self.visible[0])
 
 
 class Driver(_Library):
@@ -89,6 +93,11 @@ class Driver(_Library):
         self.machine.calls["cuInit"] += 1
         return self.options.init_status
 
+    @_takes("p")
+    def cuDeviceGetCount(self, count):
+        assert self.machine.calls["cuInit"]
+        _at(count, ctypes.c_int)[0] = len(self.visible)
+
     @_takes("pi")
     def cuDeviceGet(self, device, ordinal):
         assert self.machine.calls["cuInit"] and ordinal == 0
@@ -96,11 +105,12 @@ class Driver(_Library):
 
     @_takes("pii")
     def cuDeviceGetName(self, name, length, device):
-        _at(name, ctypes.c_char, length).value = self.options.name.encode()
+        number = f" #{self.visible[0]}" if self.options.count > 1 else ""
+        _at(name, ctypes.c_char, length).value = f"{self.options.name}{number}".encode()
 
     @_takes("pii")
     def cuDeviceGetPCIBusId(self, bus_id, length, device):
-        _at(bus_id, ctypes.c_char, length).value = BUS_ID.encode()
+        _at(bus_id, ctypes.c_char, length).value = self.bus_id.encode()
 
     @_takes("pii")
     def cuDeviceGetAttribute(self, value, attribute, device):
@@ -150,7 +160,7 @@ class Nvml(_Library):
 
     @_takes("pp")
     def nvmlDeviceGetHandleByPciBusId_v2(self, bus_id, handle):
-        assert ctypes.string_at(bus_id).decode() == BUS_ID
+        assert ctypes.string_at(bus_id).decode() == self.bus_id
         _at(handle, ctypes.c_uint64)[0] = 1 << 40
 
     @_takes("pip")

@@ -22,6 +22,7 @@ class Options:
 
     name: str = "NVIDIA H100 80GB HBM3"
     capability: tuple[int, int] = (9, 0)
+    count: int = 1  # with more, each has its number in its name and bus id
     sms: int = 132
     l2_bytes: int = 4096
     launch_us: float = 600.0

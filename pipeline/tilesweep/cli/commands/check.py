@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import platform
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,7 @@ from tilesweep.executors.worker import stop_workers
 from tilesweep.files import write_atomically
 from tilesweep.gate import summaries
 from tilesweep.gate.baseline import Baseline, load_baseline, save_baseline
-from tilesweep.gate.verdicts import Tolerances, judge, slowdown
+from tilesweep.gate.verdicts import Tolerances, Verdict, judge, slowdown
 from tilesweep.stages.pipeline import evaluate
 from tilesweep.tracking.result import Result
 
@@ -34,7 +35,7 @@ def main(arguments: list[str]) -> int:
     baseline = load_baseline(flags.baseline) if flags.baseline and not flags.update else None
 
     outcome = launch(Composer.from_flags(flags), multirun=True)
-    if outcome.errors:
+    if outcome.errors and not outcome.lost:
         raise InputError(outcome.errors[0])
     results = outcome.results
     if tolerances.time is not None:
@@ -42,6 +43,7 @@ def main(arguments: list[str]) -> int:
             _typical(each) if flags.update else _confirmed(each, baseline, tolerances) for each in results
         ]
     verdicts = judge(results, baseline, tolerances)
+    verdicts += [Verdict("a job with no result", [why]) for why in outcome.lost]
 
     markdown = summaries.as_markdown(verdicts)
     assert outcome.folder is not None
@@ -87,6 +89,8 @@ def _percent(text: str) -> float:
 
 
 def _timed_afresh(result: Result) -> Result:
+    if result.provenance.get("node", platform.node()) != platform.node():
+        return result  # its GPU is on another node of the cluster
     stop_workers()
     config = Composer.from_arguments(result.overrides).compose()
     return evaluate(read_job(config, config.hydra).requests[0])

@@ -8,13 +8,14 @@ Having no GPU is not a failure.
 
 import argparse
 import platform
+import re
 import tempfile
 from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from tilesweep.compiler import cache, cc, nvcc, nvrtc, sass
+from tilesweep.compiler import cache, cc, nvcc, nvrtc, sass, toolkit
 from tilesweep.errors import BuildError, TilesweepError
 from tilesweep.executors.opening import open_executor, worker_for
 from tilesweep.executors.probe import probe
@@ -38,7 +39,7 @@ def main(arguments: list[str]) -> int:
         "Python": lambda: Finding("ok", f"{platform.python_version()} on {platform.machine()}"),
         "packages": _packages,
         "MLflow": _mlflow,
-        "NVRTC": lambda: Finding("ok", nvrtc.version()),
+        "NVRTC": _nvrtc,
         "CUDA headers": _headers,
         "build cache": _cache,
         "emulator": lambda: Finding("ok", _tiny_kernel("emulator")),
@@ -47,7 +48,7 @@ def main(arguments: list[str]) -> int:
         "nvdisasm": lambda: _optional(
             sass.find_nvdisasm(), "to read SASS", "install tilesweep's `sass` extra"
         ),
-        "nvcc": lambda: _optional(nvcc.find_nvcc(), "for `compiler: nvcc`", "pip install nvidia-cuda-nvcc"),
+        "nvcc": _nvcc,
         "C compiler": _c_compiler,
     }
     failed = False
@@ -90,12 +91,30 @@ def _mlflow() -> Finding:
     return Finding("FAILED", "not installed", "pip install mlflow")
 
 
+def _nvrtc() -> Finding:
+    try:
+        return Finding("ok", nvrtc.version())
+    except BuildError:
+        return Finding("FAILED", f"not found for CUDA {toolkit.major()}", toolkit.install_command("nvrtc"))
+
+
 def _headers() -> Finding:
-    folders = nvrtc.toolkit_include_dirs()
-    for header, package in (("cuda_fp16.h", "nvidia-cuda-runtime"), ("cuda/std/cstdint", "nvidia-cuda-cccl")):
+    folders, major = nvrtc.toolkit_include_dirs(), toolkit.major()
+    parts = {"cuda.h": "runtime", "cuda/std/cstdint": "cccl", "crt/mma.h": "nvcc" if major == 12 else "crt"}
+    for header, part in parts.items():
         if not any((Path(folder) / header).exists() for folder in folders):
-            return Finding("FAILED", f"{header} is not found", f"pip install '{package}==13.0.*'")
+            return Finding("FAILED", f"{header} is not found", toolkit.install_command(part))
+    stated = re.search(rb"#define CUDA_VERSION (\d+)", Path(folders[0], "cuda.h").read_bytes())
+    if stated and (theirs := int(stated[1]) // 1000) != major:
+        fix = f"remove CUDA {theirs}'s packages, then {toolkit.install_command('runtime')}"
+        return Finding("FAILED", f"{folders[0]} is of CUDA {theirs}, and NVRTC of {major}", fix)
     return Finding("ok", folders[0])
+
+
+def _nvcc() -> Finding:
+    # CUDA 12's wheel of that name has headers and ptxas, but no nvcc.
+    fix = "install the CUDA 12 toolkit" if toolkit.major() == 12 else toolkit.install_command("nvcc")
+    return _optional(nvcc.find_nvcc(), "for `compiler: nvcc`", fix)
 
 
 def _cache() -> Finding:
@@ -125,7 +144,8 @@ def _gpu() -> Finding:
 def _cublas() -> Finding:
     from tilesweep.executors.gpu.cublas import library_path
 
-    return _optional(library_path(), "as the baseline on a GPU", "install tilesweep's `cublas` extra")
+    fix = "pip install nvidia-cublas-cu12" if toolkit.major() == 12 else "install tilesweep's `cublas` extra"
+    return _optional(library_path(), "as the baseline on a GPU", fix)
 
 
 def _c_compiler() -> Finding:

@@ -21,6 +21,7 @@ _INVALID_VALUE = 1
 _SIGNATURES = {
     "cuDriverGetVersion": (POINTER(c_int),),
     "cuInit": (c_uint,),
+    "cuDeviceGetCount": (POINTER(c_int),),
     "cuDeviceGet": (POINTER(c_int), c_int),
     "cuDeviceGetName": (c_void_p, c_int, c_int),
     "cuDeviceGetPCIBusId": (c_void_p, c_int, c_int),
@@ -69,6 +70,12 @@ def version() -> tuple[int, int]:
     """The newest CUDA that the driver runs. It answers with no device too."""
     number = _driver().get("cuDriverGetVersion", ...)
     return number // 1000, number % 1000 // 10
+
+
+def count() -> int:
+    """Of the GPUs that this process may use."""
+    _driver().call("cuInit", 0)
+    return _driver().get("cuDeviceGetCount", ...)
 
 
 def describe(ordinal: int) -> Gpu:
