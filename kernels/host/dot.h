@@ -1,4 +1,4 @@
-// All that differs between instruction sets. A dot product adds, to each lane, the four products of that
+// The integer primitives of each instruction set. A dot product adds, to each lane, the four products of that
 // lane's bytes. Activations are never -128.
 //
 //   dot_nibbles   weights from 0 to 15

@@ -56,6 +56,16 @@ INLINE Panels stage_weights(const Arguments* x, const Box* stage, i64 thread) {
   return (Panels){(const char*)panels, panel_bytes(depth)};
 }
 
+// The AVX2 tile takes 15 of 16 registers. Unless each sum is held in place, GCC spills under some tunings.
+INLINE Floats multiply_add(Floats sum, float a, Floats b) {
+#if defined(ISA_AVX2)
+  __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a - (Floats){0}), "x"(b));
+  return sum;
+#else
+  return sum + a * b;
+#endif
+}
+
 // Three rows share a pointer, because an address can hold a base and one or two strides.
 typedef struct {
   const char* base[(TILE_M + 2) / 3];
@@ -65,7 +75,7 @@ typedef struct {
 INLINE void add_outer_product(int rows, const Rows* a, int k, const Floats* b, Floats sums[TILE_M][VECTORS]) {
   EACH(r, rows) {
     const float* row = (const float*)(a->base[r / 3] + r % 3 * a->stride);
-    EACH(v, VECTORS) sums[r][v] += row[k] * b[k * VECTORS + v];
+    EACH(v, VECTORS) sums[r][v] = multiply_add(sums[r][v], row[k], b[k * VECTORS + v]);
   }
 }
 

@@ -118,15 +118,17 @@ static void run_stage(const Arguments* x, const Box* stage, Panels panels) {
   Box tile = *stage;
   for (i64 top = 0; top < stage->rows; top += x->partition_m) {
     const i64 bottom = smaller(top + x->partition_m, stage->rows);
-    const i64 pace = ceil_div(LINE_BYTES, ceil_div(bottom - top, TILE_M));
+    // Rows are shared out evenly, as 16 into 6, 5 and 5: a low tile has too few sums to hide their latency.
+    const i64 tiles = ceil_div(bottom - top, TILE_M), least = (bottom - top) / tiles;
+    const i64 taller = (bottom - top) % tiles, pace = ceil_div(LINE_BYTES, tiles);
     for (i64 j = 0; j < stage->cols; j += TILE_N) {
       const char* panel = panels.start + j / TILE_N * panels.stride;
       Ahead ahead = {panel + lead, pace};
       tile.col = stage->col + j;
       tile.cols = smaller(TILE_N, stage->cols - j);
-      for (i64 i = top; i < bottom; i += TILE_M) {
-        tile.row = stage->row + i;
-        tile.rows = smaller(TILE_M, bottom - i);
+      tile.row = stage->row + top;
+      for (i64 i = 0; i < tiles; ++i, tile.row += tile.rows) {
+        tile.rows = least + (i < taller);
         run_tile(x, &tile, panel, ahead);
         ahead.next += bytes * pace / LINE_BYTES;
       }

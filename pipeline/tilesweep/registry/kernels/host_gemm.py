@@ -21,9 +21,9 @@ _MOST_TILE_DEPTH = 32  # a tile's K indices are unrolled whole
 _LEAST_FLOPS_A_THREAD = 2**21
 _FEW_ROWS = 48  # up to here, reading the weights from memory takes a good part of the time
 # The columns and depth of one K step then, by the layout that is being packed: long runs of memory.
-_STREAMED = {None: (1, 256), Layout.NK: (1, 2048), Layout.KN: (1024, 32)}
+_STREAMED = {None: (1, 1024), Layout.NK: (1, 2048), Layout.KN: (1024, 32)}
 _DEPTH = 1024
-_ROWS = 512
+_ROWS = 1026
 _BLOCKS_A_THREAD = 8
 
 
@@ -95,7 +95,7 @@ def _blocked(problem: Problem, target: Target, tile: TileSize, threads: int, sli
     deep = even_part(ceil_div(problem.k, tile.k), min(_DEPTH, problem.k // slices) // tile.k)
     panel_bytes = deep * tile.k * tile.n * DType.F32.itemsize
     panels, tiles_down = ceil_div(problem.n, tile.n), ceil_div(problem.m, tile.m)
-    wide = even_part(panels, min(target.l2_bytes // 2 // panel_bytes, 512 // tile.n))
+    wide = even_part(panels, min(target.l2_bytes // 2 // panel_bytes, 256 // tile.n))
     tall = even_part(tiles_down, _ROWS // tile.m)
     if threads > 1:
         columns = problem.batch * slices * ceil_div(panels, wide)

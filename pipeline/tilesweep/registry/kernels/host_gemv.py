@@ -84,7 +84,7 @@ def _declare(isa: InstructionSet, vectors: int) -> DynKernel:
 
 
 KERNELS = (
-    _declare(code.AVX512.needing("avx512vnni"), 4),
-    _declare(code.AVX2.needing("f16c"), 6),
+    _declare(code.AVX512.needing("avx512vnni"), 8),
+    _declare(code.AVX2.needing("f16c"), 8),
     _declare(code.PORTABLE, 4),
 )
