@@ -1,7 +1,7 @@
 """From one composed config to the requests that it stands for. Hydra ends here."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,8 @@ from tilesweep.spec.types import DType
 from tilesweep.stages.record import BOOKKEEPING, Archive
 from tilesweep.stages.request import Checks, Request
 
-_FREE_FORM = ("kernel.", "problem.epilogue.", "validate.shapes.", "graph.")
+_FREE_FORM = ("kernel.", "problem.epilogue.", "validate.shapes.", "graph.", "tune.space.")
+_COMMANDS = ("tune", "graph")  # each has a group of keys that only it reads
 
 
 class _Executor(Choice):
@@ -54,9 +55,9 @@ class Job:
         return [(request, folder / str(number)) for number, request in enumerate(self.requests)]
 
 
-def read_job(config: DictConfig, hydra: Any) -> Job:
+def read_job(config: DictConfig, hydra: Any, command: str = "") -> Job:
     """`hydra` is the config's `hydra` node. Relative paths start from where the user ran the command."""
-    values = plain_values(config)
+    values = plain_values(config, command)
     flat, cwd = flatten(values), Path(hydra.runtime.cwd)
     typed = [str(override) for override in hydra.overrides.task]
     keys_typed = {override.partition("=")[0].lstrip("+") for override in typed}
@@ -97,13 +98,20 @@ def read_archive(config: DictConfig, cwd: Path) -> Archive:
         return Archive(output_dir, uri, tracking.experiment, tracking.enabled, config.resume)
 
 
-def plain_values(config: DictConfig) -> dict[str, Any]:
-    """Resolved, and with no key that nothing reads. A `+key` may be added only to be interpolated."""
+def plain_values(config: DictConfig, command: str = "") -> dict[str, Any]:
+    """Resolved, and with no key that nothing reads. A `+key` may be added only to be interpolated.
+
+    `command` is "tune" or "graph" for the command that reads that group; any other refuses it.
+    """
     with short_errors():
         own = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
         written = str(OmegaConf.to_container(own))
         values: Any = OmegaConf.to_container(own, resolve=True, throw_on_missing=True)
     known, flat = flatten(asdict(Config())).keys(), flatten(values)
+    given = [key for key, value in flat.items() if value is not None]
+    if "hydra" in config:  # a swept key keeps its default here
+        given += [str(each) for each in config.hydra.overrides.task if not str(each).endswith("=null")]
+    refuse_other_commands(given, command)
     for key in flat.keys() - known:
         if not key.startswith(_FREE_FORM) and f"${{{key}}}" not in written:
             raise unknown_key(key)
@@ -111,6 +119,14 @@ def plain_values(config: DictConfig) -> dict[str, Any]:
         if f"{key}." not in _FREE_FORM:
             raise InputError(f"{key} cannot be removed; set it to null or leave it out")
     return dict(values)
+
+
+def refuse_other_commands(keys: Iterable[str], command: str = "") -> None:
+    """Takes keys or whole overrides."""
+    for key in (each.partition("=")[0].lstrip("+") for each in keys):
+        if (owner := key.partition(".")[0]) in _COMMANDS and owner != command:
+            what = "a graph" if owner == "graph" else key
+            raise InputError(f"{what} is read only by `tilesweep {owner}`; use that command, or leave it out")
 
 
 def _kernel(config: Any, hydra: Any, keys_typed: set[str]) -> DynKernel | None:

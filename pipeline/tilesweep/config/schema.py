@@ -118,6 +118,21 @@ class TrackingConfig:
 
 
 @dataclass
+class TuneConfig:
+    """All null by default, so that another command can tell that one was set, and refuse it."""
+
+    budget: int | None = None
+    seconds: float | None = None
+    strategy: str | None = None
+    space: Any = None  # values to try, by nested or dotted key
+    hold: Any = None  # keys that keep their starting values
+    seed: int | None = None
+    finalists: int | None = None
+    shortlist: str | None = None
+    remember: bool | None = None
+
+
+@dataclass
 class Config:
     problem: ProblemConfig = field(default_factory=ProblemConfig)
     kernel: Any = None  # {name: ...}; a custom kernel has more keys
@@ -132,6 +147,7 @@ class Config:
     output_dir: str = "outputs"
     tracking: TrackingConfig = field(default_factory=TrackingConfig)
     resume: bool = False
+    tune: TuneConfig = field(default_factory=TuneConfig)  # for `tilesweep tune` alone
     graph: Any = None  # for `tilesweep graph` alone
 
 
