@@ -12,7 +12,7 @@ from tilesweep.multiply.places import HOST, Place, Runner, place_of
 from tilesweep.multiply.weights import PackedWeights, WeightsForm, rows_of
 from tilesweep.registry.catalog import all_kernels, kernel_named
 from tilesweep.registry.dyn_kernel import DynKernel
-from tilesweep.registry.selection import select
+from tilesweep.registry.selection import rank, select
 from tilesweep.spec.epilogue import Extent, Step, parse_epilogue
 from tilesweep.spec.packing import Dense, Packing
 from tilesweep.spec.plan import Plan
@@ -131,6 +131,10 @@ class Matmul:
             raise InputError(f"{self.kernel} does not read weights as {given}")
         if self.kernel:
             return kernels[0].plan(problem, target, settings)
+        if form.pinned and not self.settings:  # a record holds if it reads the panels that there are
+            best = rank(problem, target, Settings(), kernels)[0]
+            if best.record and best.plan and best.plan.packings[1] == form.packing:
+                return best.plan
         return select(problem, target, settings, kernels)[1]
 
 

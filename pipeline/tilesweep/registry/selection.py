@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from tilesweep.errors import Rejected
 from tilesweep.registry.catalog import all_kernels
 from tilesweep.registry.dyn_kernel import DynKernel
+from tilesweep.registry.records import Record, entries
 from tilesweep.spec.plan import Plan
 from tilesweep.spec.problem import Problem
 from tilesweep.spec.settings import Settings
 from tilesweep.spec.target import Target
 
 _POINTS_FOR_QUALITY = 1000
+RECORD_BOOST = 10_000  # a measurement outranks any declared order
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Candidate:
     boost: int
     plan: Plan | None
     refusal: str = ""
+    record: Record | None = None  # of the tune that its plan won; the boost includes RECORD_BOOST
 
     @property
     def score(self) -> int:
@@ -29,12 +32,25 @@ class Candidate:
 
 
 def rank(
-    problem: Problem, target: Target, settings: Settings, kernels: Iterable[DynKernel] | None = None
+    problem: Problem,
+    target: Target,
+    settings: Settings,
+    kernels: Iterable[DynKernel] | None = None,
+    records: bool = True,
 ) -> list[Candidate]:
-    """Best first, with the kernels that refuse at the end."""
+    """Best first, with the kernels that refuse at the end.
+
+    A tuning record counts only if nothing is set, so that the configs of a sweep differ as they say.
+    """
+    offered = all_kernels() if kernels is None else list(kernels)
+    found = entries(problem, target, offered) if records and not settings else []
+    tuned = {entry.plan.kernel: entry for entry in found if entry.plan}
     candidates = []
-    for kernel in all_kernels() if kernels is None else kernels:
+    for kernel in offered:
         boost = kernel.dynamic_boost(problem, target)
+        if entry := tuned.get(kernel.name):
+            candidates.append(Candidate(kernel, boost + RECORD_BOOST, entry.plan, record=entry.record))
+            continue
         try:
             candidates.append(Candidate(kernel, boost, kernel.plan(problem, target, settings)))
         except Rejected as refusal:
@@ -49,6 +65,6 @@ def select(
     if candidates[0].plan is not None:
         return candidates[0].kernel, candidates[0].plan
     # The useful reason comes from the kernel that would have run, had the user set nothing.
-    usual = rank(problem, target, Settings(), kernels)[0]
+    usual = rank(problem, target, Settings(), kernels, records=False)[0]
     refusal = next(candidate.refusal for candidate in candidates if candidate.kernel == usual.kernel)
     raise Rejected(f"no kernel takes this config; {refusal}")

@@ -41,10 +41,13 @@ class Terminal:
             self._said.add(text)
             self.line(plain(text, "yellow"))
 
-    def progress(self, index: int, total: int, label: str) -> None:
+    def progress(self, index: int, total: int | None, label: str) -> None:
         """Config `index`, counted from 1, begins. Only a live terminal shows it."""
         self.close()
-        self._count = f"[{index:>{len(str(total))}}/{total}] " if total > 1 else ""
+        if total is None:
+            self._count = f"[{index}] "
+        else:
+            self._count = f"[{index:>{len(str(total))}}/{total}] " if total > 1 else ""
         if self.console.is_terminal and not self.console.is_dumb_terminal:
             spinner = Spinner("dots", plain(self._count + label))
             self._live = Live(spinner, console=self.console, transient=True, refresh_per_second=4)
@@ -68,14 +71,17 @@ class Terminal:
         self.close()
         for ranking in rankings(results):
             self._ranking(ranking)
-        self._setbacks("Failed", [each for each in results if each.status.is_failure], None)
-        self._setbacks("Rejected", [r for r in results if r.status is Status.REJECTED], MAX_REJECTIONS)
+        self.setbacks(results)
         warnings = dict.fromkeys(warning for result in results for warning in result.warnings)
         self.console.print()
         for warning in warnings:
             if warning not in self._said:
                 self.prose(f"Warning: {warning}", style="yellow")
         self.line(plain(tally(results), "bold"))
+
+    def setbacks(self, results: Sequence[Result]) -> None:
+        self._setbacks("Failed", [each for each in results if each.status.is_failure], None)
+        self._setbacks("Rejected", [r for r in results if r.status is Status.REJECTED], MAX_REJECTIONS)
 
     def line(self, text: Text) -> None:
         """Never broken or cut, so that it can be pasted and searched for."""

@@ -18,6 +18,10 @@ def benchmark(request: Request, executor: str, plan: Plan, binary: Binary) -> Me
     if found.failure:
         raise StageFailure(Status.WRONG, found.failure, error_ratio=found.error_ratio)
     assert found.measurement is not None
-    fill = "normal activations, real weights" if request.tensor else str(case.fill)
-    found.measurement.conditions["fill"] = fill
+    found.measurement.conditions["fill"] = fill_of(case)
     return found.measurement
+
+
+def fill_of(case: Case) -> str:
+    """The data changes the time, so a measurement names it."""
+    return "normal activations, real weights" if case.tensor else str(case.fill)

@@ -5,7 +5,9 @@ from dataclasses import asdict
 from typing import Any
 
 from tilesweep.compiler import cache
-from tilesweep.compiler.includes import header_digests
+from tilesweep.registry import records
+from tilesweep.registry.catalog import all_kernels
+from tilesweep.registry.versions import code_version, compiler_version
 from tilesweep.spec.plan import Plan
 from tilesweep.spec.settings import KEYS
 from tilesweep.stages.plan import Placement
@@ -45,7 +47,13 @@ def new_result(request: Request, placement: Placement, plan: Plan | None) -> Res
     problem = f"{tensor.name} {request.problem}" if tensor else str(request.problem)
     words = [kernel.get("source") or kernel["name"], problem]
     words += [f"{name}={value}" for name, value in kernel.get("defines", {}).items()]
-    words += [f"{_shortened(key)}={str(value).lower()}" for key, value in request.settings.items()]
+    words += [f"{shortened(key)}={str(value).lower()}" for key, value in request.settings.items()]
+    origin = {"inputs_digest": _inputs_digest(request, placement, plan)}
+    if request.kernel is None and not request.settings:
+        for entry in records.entries(request.problem, placement.target, all_kernels()):
+            if entry.plan and entry.plan == plan:
+                words.append("(tuned)")
+                origin["tuning_record"] = str(entry.record)
     return Result(
         status=Status.OK,
         reason=None,
@@ -57,7 +65,7 @@ def new_result(request: Request, placement: Placement, plan: Plan | None) -> Res
         problem=problem,
         overrides=list(request.overrides),
         fingerprint=request.fingerprint(placement.target.name),
-        provenance={**provenance(), "inputs_digest": _inputs_digest(request, placement, plan)},
+        provenance=provenance() | origin,
     )
 
 
@@ -73,17 +81,13 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _inputs_digest(request: Request, placement: Placement, plan: Plan | None) -> str:
-    """Of what could change a result while its fingerprint stays the same: code, device, checks and method."""
-    code = None
-    if plan is not None:
-        program = plan.program
-        headers = header_digests(program.source, program.include_dirs, program.options)
-        code = [asdict(program), headers, repr(plan.launches)]
+    """Of what could change a result while its fingerprint stays the same: code, compiler, device, stages."""
+    code = plan and [code_version(plan), compiler_version(plan)]
     stages = [asdict(request.checks), asdict(request.method)]
     return cache.digest(code, asdict(placement.target), placement.executor, stages)[:16]
 
 
-def _shortened(key: str) -> str:
+def shortened(key: str) -> str:
     for long, short in _SHORT_NAMES.items():
         key = key.replace(long, short)
     return key

@@ -52,11 +52,17 @@ class Result:
     )  # of a measurement: device, cache, fill, baseline
     warnings: list[str] = field(default_factory=list)
     provenance: dict[str, str] = field(default_factory=dict)
+    copy_of: str = ""  # for a tune's winner: the folder of its trial, from this one's
     folder: Path | None = field(default=None, compare=False)  # where it was saved or loaded; not stored
 
     @property
     def ok(self) -> bool:
         return self.status is Status.OK
+
+    @property
+    def original(self) -> Path | None:
+        """The folder of the run that made it."""
+        return self.folder and self.folder / self.copy_of
 
     @property
     def basis(self) -> str | None:
@@ -97,7 +103,10 @@ class Result:
 
 
 def load_results(folder: Path) -> tuple[list[Result], list[str]]:
-    """Every result under a folder, in job order, and a message for each file that could not be read."""
+    """Every result under a folder, in job order, and a message for each file that could not be read.
+
+    A tune's winner stands in the place of the trial that it repeats.
+    """
     files = []
     for parent, children, names in os.walk(folder):
         # MLflow's artifacts are copies.
@@ -110,4 +119,8 @@ def load_results(folder: Path) -> tuple[list[Result], list[str]]:
             results.append(Result.load(file))
         except InputError as error:
             unreadable.append(str(error))
-    return results, unreadable
+    runs: dict[Path | None, Result] = {each.folder: each for each in results if not each.copy_of}
+    for winner in (each for each in results if each.copy_of):
+        if len(winner.copy_of) > len(runs.setdefault(winner.original, winner).copy_of):
+            runs[winner.original] = winner  # of two copies, the outer has the totals of all shapes
+    return list(runs.values()), unreadable

@@ -21,6 +21,7 @@ _MAX_KEY = 250
 _MAX_VALUE = 5000  # under the limit of every MLflow 3 store
 _MAX_NAME = 250
 _MAX_BEST_TAGS = 20
+_GAINS = ("expected_gain", "actual_gain")
 
 
 VIEW = "tilesweep"
@@ -142,6 +143,9 @@ def sweep_run(folder: Path, sweep: Mapping[str, Any], results: Sequence[Result] 
         for place in ranking.places
     ]
     columns = ["problem", "rank", "basis", "time_us", "overrides"]
+    tables = {"ranking.json": {"columns": columns, "data": rows}} if rows else {}
+    if winners := [result for result in results if result.copy_of]:
+        _describe_tune(winners, metrics, tags, tables)
     failed = any(status.is_failure for status in counts) or not counts[Status.OK]
     return Run(
         sweep["key"],
@@ -151,9 +155,35 @@ def sweep_run(folder: Path, sweep: Mapping[str, Any], results: Sequence[Result] 
         sweep["ended_ms"],
         metrics=metrics,
         tags={**tags, "outcome": tally(results)},
-        tables={"ranking.json": {"columns": columns, "data": rows}} if rows else {},
+        tables=tables,
         files=_files(folder),
     )
+
+
+def _describe_tune(
+    winners: Sequence[Result],
+    metrics: dict[str, float],
+    tags: dict[str, str],
+    tables: dict[str, dict[str, Any]],
+) -> None:
+    """The finals name a tune's best, not the times of its trials. Each decision tried is numbered from 1."""
+    for key in [key for key in tags if key.startswith("best.")]:
+        del tags[key]
+    for number, winner in enumerate(winners[:_MAX_BEST_TAGS], 1):
+        prefix = "best" if len(winners) == 1 else f"best.{number}"
+        tags |= {f"{prefix}.run": label(winner), f"{prefix}.overrides": to_paste(winner.overrides)}
+        metrics[f"{prefix}.{winner.basis}.time_us"] = winner.time_us or 0
+    top = max(winners, key=lambda winner: len(winner.copy_of))
+    metrics |= {key: value for key, value in top.metrics.items() if key.startswith("tune.")}
+    tags["basis"] = top.basis or ""
+    tried = [(each, item) for each in winners for item in advice_of(each) if "actual_gain" in item]
+    for number, (_, item) in enumerate(tried, 1):
+        tags[f"verdict.{number}"] = f"{item['title']}: {verdict_of(item)}"
+        metrics |= {f"verdict.{number}.{key}": item[key] for key in _GAINS if item[key] is not None}
+    if tried:
+        columns = ["title", *_GAINS, "verdict", "basis", "evidence"]
+        rows = [[each.problem, *(item[key] for key in columns)] for each, item in tried]
+        tables["verdicts.json"] = {"columns": ["problem", "decision", *columns[1:]], "data": rows}
 
 
 def _advice_tags(advice: list[dict[str, Any]]) -> dict[str, str]:

@@ -43,13 +43,13 @@ class Tracker:
 
     def record(self, result: Result, sweep: Path | None = None) -> str | None:
         """The id of the result's run, or None if it must wait. A result already sent is not sent again."""
-        if result.folder is None:
+        if result.original is None:
             raise ValueError("a result is saved before it is recorded")
         sweep = sweep.resolve() if sweep else None
         with self._noting_failure(sweep):
             if sweep and not read_note(sweep / _SWEEP_NOTE):
                 self._begin(sweep, sweep.name, [], anew=False)
-            return self._send_result(result.folder.resolve(), sweep, heed_pause=True)
+            return self._send_result(result.original.resolve(), sweep, heed_pause=True)
         return None
 
     def open_sweep(self, sweep: Path, name: str, overrides: Sequence[str]) -> None:
@@ -165,7 +165,7 @@ class Tracker:
 
     def _send_sweep(self, sweep: Path, note: dict[str, Any], results: Sequence[Result]) -> tuple[str, int]:
         """The parent's id, and how many results it still lacked."""
-        folders = [each.folder.resolve() for each in results if each.folder]
+        folders = [each.original.resolve() for each in results if each.original]
         keys = {folder: key for folder in folders if (key := self._key_of(folder))}
         unsent = [folder for folder, key in keys.items() if not self._outbox.receipt(folder, key)]
         for folder in unsent:

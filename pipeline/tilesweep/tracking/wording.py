@@ -60,7 +60,12 @@ def _variant(value: Any) -> tuple[str, str]:
 
 def verdict_of(item: Mapping[str, Any]) -> str:
     verdict = str(item.get("verdict") or "untested")
-    return f"{verdict} ({item['basis']})" if item.get("basis") and verdict != "untested" else verdict
+    if not item.get("basis") or verdict == "untested":
+        return verdict
+    gain, outcome = item.get("actual_gain"), item.get("reason")
+    if isinstance(gain, int | float):
+        outcome = f"it saved {gain:.1%}" if gain >= 0 else f"it cost {-gain:.1%}"
+    return f"{verdict} ({item['basis']})" + (f": {outcome}" if outcome else "")
 
 
 def tally(results: Iterable[Result]) -> str:

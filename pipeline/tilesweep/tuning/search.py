@@ -51,6 +51,18 @@ class Search(Generic[C]):
         self._times: dict[int, float | None] = {}
         self._surrogate: Surrogate | None = None
 
+    def extend(self, candidates: Iterable[C]) -> None:
+        """More candidates, for a space that is too large to list and is explored as the search goes."""
+        known = len(self._candidates)
+        for candidate in candidates:
+            self._place(candidate)
+        fresh = np.arange(known, len(self._candidates))
+        self._untried = np.pad(self._untried, (0, len(self._candidates) - len(self._untried)))
+        self._untried[fresh] = True
+        self._order = np.concatenate([self._order, fresh])
+        if len(fresh) and self._strategy is not Strategy.GRID:
+            np.random.default_rng([self._seed, known]).shuffle(self._order)
+
     def ask(self, count: int = 1) -> list[C]:
         """Up to `count` candidates; none once all are used. It may be asked again before they are told."""
         require_count("count", count, least=0)

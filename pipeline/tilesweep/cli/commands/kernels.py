@@ -6,7 +6,9 @@ import textwrap
 from tilesweep.config.compose import Composer
 from tilesweep.config.requests import read_job
 from tilesweep.registry.catalog import all_kernels
-from tilesweep.registry.selection import rank
+from tilesweep.registry.records import entries
+from tilesweep.registry.selection import RECORD_BOOST, rank
+from tilesweep.spec.settings import as_overrides
 from tilesweep.stages.plan import place
 from tilesweep.stages.request import Request
 
@@ -55,6 +57,13 @@ def _explain(request: Request) -> bool:
             _detail(
                 f"{plan.stage} a step, {plan.main_launch.blocks} blocks of {plan.main_launch.threads} threads"
             )
+        if record := candidate.record:
+            _detail(f"{RECORD_BOOST} of the boost is for winning a tune: {record}")
+            _detail(" ".join(as_overrides(record.settings)) or "with the kernel's own choices")
+    for entry in entries(request.problem, target, kernels):
+        if entry.unused or request.settings:
+            print(f"The tuning record {entry.path} is not used")
+            _detail(entry.unused or "a record counts only when no tiling, decision or other setting is given")
     return candidates[0].plan is not None
 
 

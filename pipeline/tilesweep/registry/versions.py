@@ -1,0 +1,25 @@
+"""What a timing depends on beyond its config: the code that a plan runs, and the compiler that builds it."""
+
+from dataclasses import asdict
+
+from tilesweep.compiler import cache, cc, nvcc, nvrtc
+from tilesweep.compiler.includes import header_digests
+from tilesweep.errors import BuildError
+from tilesweep.spec.plan import Plan
+
+
+def code_version(plan: Plan) -> str:
+    """A digest of the source, its headers, the flags and the launches."""
+    program = plan.program
+    headers = header_digests(program.source, program.include_dirs, program.options)
+    return cache.digest(asdict(program), headers, repr(plan.launches))[:16]
+
+
+def compiler_version(plan: Plan) -> str:
+    """As a build would name it. Empty if the compiler is missing, which the build itself reports."""
+    try:
+        if plan.program.compiler == "cc":
+            return cc._version(cc.find_compiler())
+        return nvcc.version() if plan.program.compiler == "nvcc" else nvrtc.version()
+    except BuildError:
+        return ""

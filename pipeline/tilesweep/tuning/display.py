@@ -1,0 +1,87 @@
+"""What a tune prints at its end."""
+
+from tilesweep.report.figures import figure
+from tilesweep.report.terminal import Terminal, plain
+from tilesweep.spec.settings import as_overrides
+from tilesweep.stages.describe import shortened
+from tilesweep.tracking.wording import advice_of, tally, to_paste, verdict_of
+from tilesweep.tuning.finals import gain_of
+from tilesweep.tuning.folder import SHORTLIST_NAME
+from tilesweep.tuning.summary import Outcome, Shape
+
+_ROWS = 5
+
+
+def show(outcome: Outcome, terminal: Terminal) -> None:
+    for shape in outcome.shapes:
+        terminal.console.print()
+        _shape(outcome, shape, terminal)
+    terminal.setbacks(outcome.trials)
+    if len(outcome.shapes) > 1 or outcome.notices:
+        terminal.console.print()
+        _model(outcome, terminal)
+    terminal.console.print()
+    for warning in dict.fromkeys(
+        w for shape in outcome.shapes if shape.result for w in shape.result.warnings
+    ):
+        terminal.prose(f"Warning: {warning}", style="yellow")
+    if (outcome.folder / SHORTLIST_NAME).exists():
+        terminal.prose(f"{SHORTLIST_NAME} has the configs worth measuring. Where the GPU is, run:")
+        terminal.line(plain(f"  {outcome.measuring_command()}", "green"))
+    terminal.line(plain(tally(outcome.trials), "bold"))
+    terminal.line(plain(f"Results are in {outcome.folder}"))
+
+
+def _shape(outcome: Outcome, shape: Shape, terminal: Terminal) -> None:
+    tuned, basis = shape.tuned, outcome.basis
+    terminal.prose(f"{tuned.start.result.problem} on {outcome.placement.target.name}", style="bold")
+    terminal.prose(f"{len(tuned.trials)} evaluated; {tuned.stopped}.", style="dim")
+    for trial, failure in tuned.disqualified.items():
+        terminal.prose(f"Failed when timed again: {trial.result.name}: {failure}", style="red")
+    if shape.result is None:
+        terminal.prose("No config passed.", style="red")
+        return
+
+    if tuned.verdicts:
+        terminal.prose("Advice tried:", style="bold")
+    for item in advice_of(shape.result)[: len(tuned.verdicts)]:
+        expected = f"expected to save {item['expected_gain']:.0%}"
+        terminal.prose(f"{item['title']}: {expected}; {verdict_of(item)}", 2)
+    rows = [(trial, time_us) for trial, time_us in shape.standings()[:_ROWS] if time_us]
+    if len(rows) > 1:
+        terminal.prose(
+            "Finalists, measured in turns:" if tuned.closing else "Ranked by prediction:", style="bold"
+        )
+        for trial, time_us in rows:
+            changes = " ".join(map(shortened, as_overrides(tuned.planner.changes(trial.point))))
+            terminal.line(plain(f"  {figure(time_us):>9} µs  {changes or 'the start'}"))
+
+    assert tuned.best_us is not None and tuned.winner is not None
+    against = "the start failed"
+    if tuned.winner is tuned.start:
+        against = "nothing beat the start"
+    elif tuned.start_us:
+        against = f"{tuned.start_us / tuned.best_us:.2f}× as fast as the start's {figure(tuned.start_us)} µs"
+        if tuned.closing:
+            gain, doubt = gain_of(tuned.closing[tuned.start], tuned.closing[tuned.winner])
+            against += ", which is within the noise" * (gain <= doubt)
+    terminal.prose(f"Winner: {figure(tuned.best_us)} µs {basis}; {against}", style="bold")
+    terminal.line(plain(f"  tilesweep {to_paste(shape.result.overrides)}", "green"))
+    for sentence in shape.records:
+        terminal.prose(sentence, style="dim")
+
+
+def _model(outcome: Outcome, terminal: Terminal) -> None:
+    terminal.line(plain(f"tensors  {outcome.basis:>9} µs  kernel and problem", "underline"))
+    for shape in outcome.shapes:
+        time_us = figure(shape.tuned.best_us) if shape.tuned.best_us else "none"
+        result = shape.result or shape.tuned.start.result
+        terminal.line(plain(f"{len(shape.tensors):>7}  {time_us:>12}  {result.kernel} {result.problem}"))
+    for notice in outcome.notices:
+        terminal.prose(notice, style="yellow")
+    if token := outcome.token():
+        rows = outcome.shapes[0].tuned.planner.request.problem.m
+        start = token.get("token_start_time_us")
+        line = f"One token: {figure(token['token_time_us'])} µs {outcome.basis} in these matmuls"
+        line += f", as one of {rows} taken together" * (rows > 1)
+        terminal.prose(line + (f"; {figure(start)} µs at the start" if start else ""), style="bold")

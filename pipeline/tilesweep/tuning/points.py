@@ -1,0 +1,142 @@
+"""Points: the legal configs around one starting request, and the requests that run them."""
+
+import os
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tilesweep.errors import InputError
+from tilesweep.registry.catalog import all_kernels, kernel_named
+from tilesweep.registry.custom.code import CustomCode
+from tilesweep.registry.dyn_kernel import DynKernel
+from tilesweep.registry.selection import rank, select
+from tilesweep.spec.plan import Plan
+from tilesweep.spec.settings import KEY_OF, KEYS, TILING_KEYS, Settings, as_overrides
+from tilesweep.spec.target import Target
+from tilesweep.stages.request import Request
+from tilesweep.tuning.features import frozen
+from tilesweep.tuning.options import DEFINES, KERNEL, Options, Values
+
+_LARGER = (KEY_OF["larger_m"], KEY_OF["larger_n"])
+_MOST_RIVALS = 2
+_RIVAL_GAP = 1000  # in score: one step of quality
+
+
+@dataclass(frozen=True)
+class Point:
+    """Points are equal if they come to the same choices, however they were asked for."""
+
+    identity: Hashable
+    values: Values = field(compare=False)  # as asked for; the kernel chooses the rest
+    chosen: Values = field(compare=False)  # every key resolved, and sizes that follow, for the model to learn
+
+    def plainly(self) -> dict[str, Any]:
+        """The values, with the tiling spelt out if `use_larger_tiles` rewrote it, so that it can be varied."""
+        if not any(key in self.values for key in _LARGER):
+            return dict(self.values)
+        kept = {key: value for key, value in self.values.items() if key not in _LARGER}
+        return kept | {key: self.chosen[key] for key in TILING_KEYS if self.chosen[key] is not None}
+
+
+class Planner:
+    def __init__(self, request: Request, target: Target, options: Options) -> None:
+        """Raises Rejected if the starting config is illegal."""
+        self.request, self.target = request, target
+        self.refusals: Counter[str] = Counter()
+        self._with_defines: dict[Hashable, DynKernel] = {}
+        self._kernel, *rivals = [request.kernel] if request.kernel else self._automatic(options)
+        code = self._kernel.kernel
+        self.is_custom = isinstance(code, CustomCode)
+        defines = code.declared.defines if isinstance(code, CustomCode) else {}
+        values = {**request.settings, **{f"{DEFINES}{name}": value for name, value in defines.items()}}
+        self.start = self.point({KERNEL: self._kernel.name, **values})
+        self.rivals = [self.point({KERNEL: kernel.name, **values}) for kernel in rivals]
+
+    def point(self, values: Values) -> Point:
+        """Raises InputError if the values are illegal. None hands a key back to the kernel."""
+        plan = self.plan(values)
+        given = {key: value for key, value in values.items() if value is not None} | {KERNEL: plan.kernel}
+        defines = {key: value for key, value in given.items() if key.startswith(DEFINES)}
+        chosen = {KERNEL: plan.kernel, **defines, **plan.choices.flat()}
+        identity = frozen(
+            {key: value for key, value in chosen.items() if self.is_custom or key not in _LARGER}
+        )
+        launch, stage = plan.main_launch, plan.stage
+        sizes = {"m": stage.m, "n": stage.n, "k": stage.k, "threads": launch.threads, "blocks": launch.blocks}
+        if tiling := plan.choices.tiling:
+            sizes["tile"] = tiling.elements_in_tile_mn()
+            sizes["partition"] = tiling.elements_in_stage_partition_mn()
+        return Point(identity, given, chosen | {f"size.{name}": size for name, size in sizes.items()})
+
+    def legal(self, values: Values) -> Point | None:
+        try:
+            return self.point(values)
+        except InputError as refusal:
+            self.refusals[str(refusal)] += 1
+            return None
+
+    def plan(self, values: Values) -> Plan:
+        """Made afresh, since a plan holds its source, and there are thousands of points."""
+        return self.kernel(values).plan(self.request.problem, self.target, settings_of(values))
+
+    def kernel(self, values: Values) -> DynKernel:
+        code = self._kernel.kernel
+        if not isinstance(code, CustomCode):
+            return self._kernel if values[KERNEL] == self._kernel.name else kernel_named(str(values[KERNEL]))
+        given = {key: value for key, value in values.items() if value is not None}
+        defines = {key.removeprefix(DEFINES): given[key] for key in given if key.startswith(DEFINES)}
+        if (key := frozen(defines)) not in self._with_defines:
+            declared = replace(code.declared, defines=defines)
+            self._with_defines[key] = replace(self._kernel, kernel=CustomCode(declared))
+        return self._with_defines[key]
+
+    def changes(self, point: Point) -> dict[str, Any]:
+        """From the start. None is a key that was handed back."""
+        before, after = self.start.values, point.values
+        return {key: after.get(key) for key in {**before, **after} if before.get(key) != after.get(key)}
+
+    def request_for(self, point: Point) -> Request:
+        """Its overrides name the kernel, so that no tuning record can change what they run."""
+        changes = self.changes(point)
+        if not self.is_custom:
+            changes = {KERNEL: point.values[KERNEL], **changes}
+        kept = [each for each in self.request.overrides if _key_of(each) not in changes]
+        added = [self._override(key, value) for key, value in changes.items()]
+        kernel, settings = self.kernel(point.values), settings_of(point.values)
+        return replace(self.request, kernel=kernel, settings=settings, overrides=(*kept, *added))
+
+    def _override(self, key: str, value: Any) -> str:
+        if not key.startswith(DEFINES):
+            return as_overrides({key: value})[0]
+        text = "'" + value.replace("'", "\\'") + "'" if isinstance(value, str) else value
+        typed = {_key_of(each) for each in self.request.overrides}
+        return f"{'++' * (key in typed or key not in self.start.values)}{key}={text}"
+
+    def _automatic(self, options: Options) -> list[DynKernel]:
+        """In the declared order, whatever was recorded: the kernel to start from, then its close rivals."""
+        problem, settings = self.request.problem, self.request.settings
+        ranked = [each for each in rank(problem, self.target, settings, records=False) if each.plan]
+        if not ranked:
+            select(problem, self.target, settings, all_kernels())  # raises, with the useful reason
+        named = options.space.keys() & set(KEYS)
+        first = next((c for c in ranked if named <= c.kernel.kernel.space(problem, self.target).keys()), None)
+        first = first or ranked[0]
+        if options.space or KERNEL in options.hold:
+            return [first.kernel]
+        families: dict[str, DynKernel] = {}
+        for each in (each for each in ranked if each.score > first.score - _RIVAL_GAP):
+            families.setdefault(each.kernel.family or each.kernel.name, each.kernel)
+        return list(families.values())[: 1 + _MOST_RIVALS]
+
+
+def settings_of(values: Mapping[str, Any]) -> Settings:
+    return Settings({key: value for key, value in values.items() if not key.startswith(KERNEL)})
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def _key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+")

@@ -1,0 +1,101 @@
+"""Making a measured winner what `kernel=auto` and `matmul` take, unless what they take now is faster."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from tilesweep.errors import InputError, TilesweepError
+from tilesweep.registry import records
+from tilesweep.registry.catalog import all_kernels
+from tilesweep.registry.dyn_kernel import DynKernel
+from tilesweep.registry.selection import rank
+from tilesweep.spec.packing import Dense
+from tilesweep.spec.plan import Plan
+from tilesweep.spec.problem import Problem
+from tilesweep.spec.settings import Settings
+from tilesweep.spec.types import Layout
+from tilesweep.stages.build import build
+from tilesweep.stages.failure import StageFailure
+from tilesweep.stages.plan import Placement
+from tilesweep.stages.race import race
+from tilesweep.stages.validate import validate
+from tilesweep.tuning.finals import gain_of, time_of
+from tilesweep.tuning.points import settings_of
+from tilesweep.tuning.trials import build_all
+from tilesweep.tuning.tuner import Tuned
+
+_TIE = 0.02  # however noisy the timing, a winner that looks this much slower takes nothing over
+
+
+@dataclass(frozen=True)
+class _Use:
+    """One way of asking for a kernel, with the winner's plan for it and the plan that it gets now."""
+
+    words: str
+    kernel: DynKernel
+    plan: Plan
+    held_by: DynKernel
+    held: Plan
+    is_tuned: bool  # the very plan that won, so it has been validated
+
+
+def remember(tuned: Tuned, placement: Placement) -> list[str]:
+    """A sentence for each use. Nothing that goes wrong here costs the tune."""
+    uses = list(_uses(tuned))
+    build_all(plan for use in uses for plan in (use.plan, use.held))
+    sentences = []
+    for use in uses:
+        try:
+            sentences.append(_challenge(tuned, placement, use))
+        except (TilesweepError, StageFailure, OSError) as error:
+            sentences.append(f"Not remembered for {use.words}: {error}")
+    return sentences
+
+
+def _challenge(tuned: Tuned, placement: Placement, use: _Use) -> str:
+    assert tuned.winner is not None
+    request = tuned.planner.request
+    request = replace(
+        request, problem=use.plan.problem, checks=replace(request.checks, shapes=(), full=False)
+    )
+    is_held = (use.held.kernel, use.held.choices) == (use.plan.kernel, use.plan.choices)
+    if not use.is_tuned:
+        validate(request, placement, use.kernel, use.plan, build(use.plan))
+    if is_held:
+        own = (
+            tuned.closing[tuned.winner] if use.is_tuned else race(request, placement.executor, [use.plan])[0]
+        )
+    else:
+        validate(request, placement, use.held_by, use.held, build(use.held))
+        own, held = race(request, placement.executor, [use.plan, use.held])
+        gain, doubt = gain_of(held, own)
+        if gain < -min(doubt, _TIE):
+            return f"Not remembered for {use.words}: it takes {-gain:.0%} more time than what runs now."
+    if any(warning.startswith("harness fault") for warning in own.warnings):
+        raise InputError("its time is not to be trusted")
+    records.save(use.plan, settings_of(tuned.winner.point.values), time_of(own), own.conditions)
+    return f"Remembered for {use.words}."
+
+
+def _uses(tuned: Tuned) -> Iterator[_Use]:
+    """A run reads weights that were packed beforehand. `matmul` may also be given a plain array."""
+    assert tuned.winner is not None
+    planner, values = tuned.planner, tuned.winner.point.values
+    problem, winning = planner.request.problem, planner.plan(values)
+    packed = not isinstance(winning.packings[1], Dense)
+    askings: list[tuple[str, Problem, Sequence[DynKernel]]] = [
+        ("kernel=auto and matmul" + " with pack_weights" * packed, problem, all_kernels())
+    ]
+    if packed and not problem.is_quantised:
+        plain = [
+            replace(kernel, packings=pairs)
+            for kernel in all_kernels()
+            if (pairs := tuple(pair for pair in kernel.packings if isinstance(pair[1], Dense)))
+        ]
+        askings += [(f"matmul with a plain {x} array", replace(problem, b_layout=x), plain) for x in Layout]
+    for index, (words, asked, kernels) in enumerate(askings):
+        own = [kernel for kernel in kernels if kernel.name == winning.kernel]
+        for ours in rank(asked, planner.target, settings_of(values), own, records=False):
+            holder = rank(asked, planner.target, Settings(), kernels)[0]
+            if ours.plan:
+                held = (holder.kernel, holder.plan) if holder.plan else (ours.kernel, ours.plan)
+                yield _Use(words, ours.kernel, ours.plan, *held, is_tuned=index == 0)

@@ -1,0 +1,141 @@
+"""What a tune found, as `tune.json` and the shortlist."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from tilesweep.stages.plan import Placement
+from tilesweep.tracking.result import FILE_NAME, Result
+from tilesweep.tracking.wording import to_paste
+from tilesweep.tuning.finals import time_of
+from tilesweep.tuning.folder import save_copy, save_summary
+from tilesweep.tuning.options import Options
+from tilesweep.tuning.trials import Trial
+from tilesweep.tuning.tuner import Tuned
+
+
+@dataclass
+class Shape:
+    tuned: Tuned
+    result: Result | None = None  # the winner's, as saved
+    records: list[str] = field(default_factory=list)  # what was remembered, in sentences
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        tensor = self.tuned.planner.request.tensor
+        return tensor.names if tensor else ()
+
+    def token_us(self, time_us: float) -> float:
+        """Its part of one token's time: a product for each tensor, shared among the rows."""
+        problem = self.tuned.planner.request.problem
+        return len(self.tensors) * time_us / (problem.m * problem.batch)
+
+    def standings(self) -> list[tuple[Trial, float | None]]:
+        """The finalists with their times: those of the last heat, and None for those that went out before."""
+        tuned = self.tuned
+        if not tuned.closing:
+            return [(trial, trial.result.time_us) for trial in tuned.finalists]
+        order = dict.fromkeys(t for t in (*tuned.last_heat, *tuned.finalists) if t not in tuned.disqualified)
+        return [(t, time_of(tuned.last_heat[t]) if t in tuned.last_heat else None) for t in order]
+
+
+@dataclass
+class Outcome:
+    folder: Path
+    options: Options
+    placement: Placement
+    overrides: Sequence[str]
+    notices: Sequence[str]
+    refusals: Sequence[str]  # of shapes whose start is illegal
+    shapes: list[Shape] = field(default_factory=list)
+
+    @property
+    def basis(self) -> str:
+        return "measured" if self.placement.measures else "predicted"
+
+    @property
+    def trials(self) -> list[Result]:
+        return [trial.result for shape in self.shapes for trial in shape.tuned.trials]
+
+    @property
+    def exit_status(self) -> int:
+        if any(each.status.is_failure for each in self.trials) or any(
+            s.tuned.disqualified for s in self.shapes
+        ):
+            return 1
+        return 2 if self.refusals or not all(shape.result for shape in self.shapes) else 0
+
+    def token(self) -> dict[str, float]:
+        """The time for one token, tuned and at the start. Empty unless every shape of a model has a winner."""
+        totals = {}
+        for name, attribute in (("token_time_us", "best_us"), ("token_start_time_us", "start_us")):
+            times = [getattr(shape.tuned, attribute) for shape in self.shapes]
+            if all(times) and self.shapes[0].tensors and not self.refusals:
+                totals[name] = sum(map(Shape.token_us, self.shapes, times))
+        return totals
+
+    def measuring_command(self) -> str:
+        """Measures the shortlist, where the GPU is."""
+        left_out = ("tune.", "executor=", "resume=", "hydra.")
+        kept = [each for each in self.overrides if not each.lstrip("+").startswith(left_out)]
+        return to_paste(["tilesweep", "tune", *kept, "executor=gpu", f"tune.shortlist={self.folder}"])
+
+    def save(self) -> list[Result]:
+        """Gives every trial's result, with each winner's in the place of its trial's."""
+        won = [(shape, shape.result) for shape in self.shapes if shape.result]
+        winners = {result.original: result for _, result in won}
+        if won and won[0][0].tensors:
+            # At the top stands the shape that takes the most time.
+            _, heaviest = max(won, key=lambda pair: pair[0].token_us(pair[1].time_us or 0))
+            totals = {f"tune.{name}": value for name, value in self.token().items()}
+            totals |= {"tune.shapes": len(won), "tune.total_evaluations": len(self.trials)}
+            top = save_copy(replace(heaviest, metrics=heaviest.metrics | totals), self.folder)
+            winners[top.original] = top
+        options = self.options
+        summary = {
+            "basis": self.basis,
+            "target": self.placement.target.name,
+            "overrides": list(self.overrides),
+            **{name: getattr(options, name) for name in ("strategy", "budget", "seconds", "seed", "space")},
+            "winners": [self._winner(shape, result) for shape, result in won],
+            **self.token(),
+            "skipped": [*self.notices, *self.refusals],
+            "without_winner": [str(s.tuned.planner.request.problem) for s in self.shapes if not s.result],
+        }
+        save_summary(self.folder, summary, self._shortlist() if won and not self.placement.measures else [])
+        return [winners.get(result.folder, result) for result in self.trials]
+
+    def _winner(self, shape: Shape, result: Result) -> dict[str, Any]:
+        assert result.folder is not None
+        tuned = shape.tuned
+        return {
+            "result": str((result.folder / FILE_NAME).relative_to(self.folder)),
+            "problem": str(tuned.planner.request.problem),
+            "tensors": shape.tensors,
+            "overrides": result.overrides,
+            "start_time_us": tuned.start_us,
+            "best_time_us": tuned.best_us,
+            "evaluations": len(tuned.trials),
+            "stopped": tuned.stopped,
+            "verdicts": tuned.verdicts,
+            "finalists": [
+                {"overrides": trial.result.overrides, "values": trial.point.values, "time_us": time_us}
+                for trial, time_us in shape.standings()
+            ],
+            "disqualified": [
+                {"overrides": trial.result.overrides, "status": failure.status, "reason": str(failure)}
+                for trial, failure in tuned.disqualified.items()
+            ],
+            "records": shape.records,
+        }
+
+    def _shortlist(self) -> list[str]:
+        lines = [
+            f"# Predicted for {self.placement.target.name}, not measured. To measure them all, in turns:",
+            f"#   {self.measuring_command()}",
+        ]
+        for trial, time_us in (each for shape in self.shapes for each in shape.standings()):
+            overrides = [each for each in trial.result.overrides if not each.startswith("executor=")]
+            lines.append(f"tilesweep {to_paste(overrides)} executor=gpu  # {time_us:.4g} us predicted")
+        return lines

@@ -1,0 +1,117 @@
+"""Trials: points that have been through the pipeline, each in a numbered folder of its own."""
+
+import contextlib
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilesweep.errors import InputError, TilesweepError
+from tilesweep.spec.plan import Plan
+from tilesweep.stages.build import build
+from tilesweep.stages.pipeline import Run, prepare
+from tilesweep.tracking.outbox import read_note, write_note
+from tilesweep.tracking.result import Result
+from tilesweep.tuning.points import Planner, Point, cores
+
+_NOTE = ".point.json"
+_FEWEST_BASELINES = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Trial:
+    point: Point
+    result: Result
+
+
+class Trials:
+    """It begins with those that an earlier attempt finished in the same folder."""
+
+    def __init__(self, planner: Planner, folder: Path, execute: Callable[[Run, Path], Result]) -> None:
+        self._planner, self._folder, self._execute = planner, folder, execute
+        self._done: dict[Point, Trial] = {}
+        self._next = 0
+        for kept in sorted((each for each in folder.glob("*") if each.name.isdecimal()), key=_number):
+            with contextlib.suppress(InputError, KeyError):  # a trial that was cut short runs again
+                trial = Trial(planner.point(read_note(kept / _NOTE)["values"]), Result.load(kept))
+                self._done[trial.point], self._next = trial, _number(kept) + 1
+        self.resumed = len(self._done)
+
+    def __len__(self) -> int:
+        return len(self._done)
+
+    def __contains__(self, point: Point) -> bool:
+        return point in self._done
+
+    def all(self) -> list[Trial]:
+        return list(self._done.values())
+
+    def run(self, point: Point) -> Trial:
+        """No point runs twice."""
+        if point not in self._done:
+            folder = self._folder / str(self._next)
+            self._next += 1
+            write_note(folder / _NOTE, {"values": point.values})
+            self._done[point] = Trial(point, self._execute(prepare(self._planner.request_for(point)), folder))
+        return self._done[point]
+
+    def run_all(self, points: Sequence[Point], may_go_on: Callable[[], bool]) -> None:
+        """All the builds end before the first timing begins, so that none disturbs it."""
+        waiting = [point for point in points if point not in self._done]
+        if waiting and may_go_on():
+            build_all(self._planner.plan(point.values) for point in waiting)
+        for point in waiting:
+            if may_go_on():
+                self.run(point)
+
+    def scores(self) -> dict[Trial, float]:
+        """A time for each trial that passed, to steer by; infinite for the rest.
+
+        Noise only ever adds time. So a score is the lower quartile, or less if the baseline that took turns
+        with the trial shows that the machine was slow just then. Finals weed out the flattered.
+        """
+        baselines = defaultdict(list)
+        for trial in self._done.values():
+            if peer := trial.result.metrics.get("measured.baseline_time_us"):
+                baselines[_peer(trial)].append(peer)
+        usual = {key: statistics.median(x) for key, x in baselines.items() if len(x) >= _FEWEST_BASELINES}
+
+        def score(trial: Trial) -> float:
+            time_us, metrics = trial.result.time_us, trial.result.metrics
+            if not trial.result.ok or time_us is None:
+                return math.inf
+            peer = metrics.get("measured.baseline_time_us")
+            calm = usual.get(_peer(trial), peer) / peer if peer else 1
+            return min(metrics.get("measured.time_q1_us", time_us), time_us * calm)
+
+        return {trial: score(trial) for trial in self._done.values()}
+
+    def ranked(self) -> list[Trial]:
+        """Those that passed, best first; of equals, the earliest."""
+        scores = self.scores()
+        return sorted((trial for trial in scores if scores[trial] < math.inf), key=scores.__getitem__)
+
+
+def build_all(plans: Iterable[Plan]) -> None:
+    """Fill the build cache, on every core. Whoever builds a plan again meets its error."""
+
+    def attempt(plan: Plan) -> None:
+        with contextlib.suppress(TilesweepError):
+            build(plan)
+
+    pool = ThreadPoolExecutor(cores())  # compilers run outside the interpreter's lock
+    try:
+        list(pool.map(attempt, {plan.program: plan for plan in plans}.values()))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _peer(trial: Trial) -> tuple[str | None, int | None]:
+    return trial.result.conditions.get("baseline"), trial.point.chosen["schedule.threads"]
+
+
+def _number(folder: Path) -> int:
+    return int(folder.name)
