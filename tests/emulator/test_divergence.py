@@ -1,4 +1,4 @@
-"""Random divergent programs give what each thread would compute alone."""
+"""Divergent programs give what each thread would compute alone, and their threads can still meet."""
 
 import random
 
@@ -43,3 +43,26 @@ def test_random_program(seed):
     kernel_of("out[B * 70 + T] = f(in, T, B, in[7], T / 8);", before=function)(3, 70, (values, out))
     expected = [names["f"](thread, block, 7, thread // 8) for block in range(3) for thread in range(70)]
     np.testing.assert_array_equal(out[:210], expected)
+
+
+LANE = np.arange(64) % 32
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ("__shfl_xor_sync(~0u, X, 1)", np.where(LANE % 2, 3 * (LANE ^ 1), 100 + (LANE ^ 1))),
+        ("__ballot_sync(~0u, X > 120)", np.full(64, 0xAAA00000 - 2**32)),
+        ("__reduce_max_sync(~0u, X)", np.full(64, 131)),
+        ("__popc(__match_any_sync(~0u, X / 100))", np.full(64, 16)),
+    ],
+)
+def test_both_arms_of_a_branch_meet_in_one_collective(call, expected):
+    odd, even = call.replace("X", "(100 + x)"), call.replace("X", "(3 * x)")
+    body = f"""const int x = in[T] % 32;
+        for (int trip = 0; trip < in[3]; ++trip)
+          if (x % 2) {{ out[T] = {odd}; in[100 + T] = trip; }}
+          else {{ out[T] = {even}; atomicAdd(in + 999, 1); }}"""
+    values = arrays()
+    kernel_of(body)(1, 64, values)
+    np.testing.assert_array_equal(values[1][:64], expected)

@@ -18,6 +18,7 @@ struct __align__(64) Map { char bytes[128]; };
   "[%0], [%1], %2, [%3];" :: "r"(SHARED(to)), "l"(from), "r"(n), "r"(SHARED(&bar)))
 #define STORE(to, from, n) PTX("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" \
   "cp.async.bulk.commit_group;" :: "l"(to), "r"(SHARED(from)), "r"(n))
+#define DRAIN() PTX("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::)
 #define LOAD_BOX(x, y) PTX("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes " \
   "[%0], [%1, {%2, %3}], [%4];" :: "r"(SHARED(s)), "l"(&map), "r"(x), "r"(y), "r"(SHARED(&bar)))
 #define PROXY() PTX("fence.proxy.async;" ::)
@@ -113,7 +114,7 @@ TWINS = {
         "race",
         """s[T] = T;  // other
         FIX(PROXY();) __syncthreads();
-        if (T == 0) STORE(out, s, 512);  // fault""",
+        if (T == 0) { STORE(out, s, 512); DRAIN(); }  // fault""",
         np.arange(128),
     ),
     "TMA store's source reused too soon": (
@@ -127,7 +128,7 @@ TWINS = {
     "bulk copy of a ragged size": (
         "misaligned",
         """s[T] = T; PROXY(); __syncthreads();
-        if (T == 0) STORE(out, s, in[504] FIX(+8));  // fault""",
+        if (T == 0) { STORE(out, s, in[504] FIX(+8)); DRAIN(); }  // fault""",
         np.arange(128),
     ),
     "wgmma without a proxy fence": (
@@ -168,6 +169,33 @@ def test_fault_is_found_and_its_twin_is_clean(name):
     check_twins(kind, body, block=128, expected=expected, **HOPPER)
 
 
+@pytest.mark.parametrize(
+    ("body", "text"),
+    [
+        (
+            """PROXY(); __syncthreads();
+            if (T == 0) { STORE(out + 64 * B, s, 256); FIX(DRAIN();) }""",
+            "its block exits while the cp.async.bulk",
+        ),
+        (
+            """CLUSTER_SYNC(); out[64 * B + T] = *(int*)__cluster_map_shared_rank(s + T, 1 - B);
+            FIX(CLUSTER_SYNC();)""",
+            "its block can exit before the ld",
+        ),
+    ],
+    ids=["a TMA store", "a peer's load"],
+)
+def test_a_block_must_outlast_every_use_of_its_shared_memory(body, text):
+    def run(fix):
+        kernel = kernel_of(f"s[T] = T; {body}", options=[fix], attributes="__cluster_dims__(2)", **HOPPER)
+        kernel(2, 64, values := arrays())
+        return values[1][:128]
+
+    np.testing.assert_array_equal(run("-DFIX(...)=__VA_ARGS__"), np.arange(128) % 64)
+    with pytest.raises(KernelFault, match=text):
+        run("-DFIX(...)=")
+
+
 @pytest.mark.parametrize("missing", ["before", "after"])
 def test_another_blocks_shared_memory_needs_cluster_barriers(missing):
     syncs = dict.fromkeys(("before", "after"), "CLUSTER_SYNC();") | {missing: "FIX(CLUSTER_SYNC();)"}
@@ -183,7 +211,8 @@ def test_box_is_padded_with_zeros_and_clipped_when_stored(x, y):
     body = f"""{READY} if (T == 0) {{ EXPECT(128); LOAD_BOX({x}, {y}); }} WAIT(0);
         out[T] = s[T]; s[T] = -1; PROXY(); __syncthreads();
         if (T == 0) PTX("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {{{x}, {y}}}], [%1];"
-          :: "l"(&map), "r"(SHARED(s)));"""
+          :: "l"(&map), "r"(SHARED(s)));
+        DRAIN();"""
     storage, out = np.arange(1, 61, dtype=np.int32).reshape(5, 12), np.zeros((4, 8), np.int32)
     padded, window = np.pad(storage[:, :11], 16), np.s_[16 + y : 20 + y, 16 + x : 24 + x]
     last_column = storage[:, 11].copy()
@@ -203,7 +232,8 @@ def test_map_that_claims_more_than_its_buffer_faults():
 def test_bulk_reduction_adds_into_global_memory():
     body = """s[T] = T; PROXY(); __syncthreads();
         if (T == 0) PTX("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.s32 [%0], [%1], 128;"
-          :: "l"(out), "r"(SHARED(s)));"""
+          :: "l"(out), "r"(SHARED(s)));
+        DRAIN();"""
     values, out = arrays(32)
     kernel_of(body, **HOPPER)(3, 32, (values, out))
     np.testing.assert_array_equal(out, 3 * values)

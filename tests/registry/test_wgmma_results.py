@@ -87,20 +87,14 @@ DAMAGE = {
     ),
     "no proxy fence": ("      show_writes_to_tma();", "", {"race"}),
     "box reused while being sent": ("wait_for_stores<C::kBoxes - 1>();", "", {"race"}),
-}
-# Faults on a GPU that the emulator does not report: its blocks keep their shared memory when they leave.
-UNSEEN = {
     "block leaves during its store": ("{ wait_for_stores<0>(); }", "{}", {"race"}),
     "block leaves before its peers' releases": ("      loader.finish();\n    }", "}", {"race"}),
 }
 
 
-_EXPECTED_MISS = pytest.mark.xfail(raises=pytest.fail.Exception, reason="the emulator does not model leaving")
-
-
-@pytest.mark.parametrize("damage", [*DAMAGE, *(pytest.param(each, marks=_EXPECTED_MISS) for each in UNSEEN)])
+@pytest.mark.parametrize("damage", DAMAGE)
 def test_a_missing_wait_or_fence_is_caught(damage):
-    text, replacement, kinds = (DAMAGE | UNSEEN)[damage]
+    text, replacement, kinds = DAMAGE[damage]
     plan = on_two_sms(wgmma_plan(128, 64, 320, cluster_m=2, **SMALL))
     assert plan.program.source.count(text) == 1
     program = replace(plan.program, source=plan.program.source.replace(text, replacement))

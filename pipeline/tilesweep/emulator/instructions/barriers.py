@@ -6,7 +6,8 @@ import numpy as np
 
 from tilesweep.emulator.arrays import WARP, Array, distinct, every, first, partition, some
 from tilesweep.emulator.faults import Violation
-from tilesweep.emulator.instructions.warp import FULL_MASK, OPEN, require_membership, warp_bits
+from tilesweep.emulator.instructions.meetings import warp_bits
+from tilesweep.emulator.instructions.warp import FULL_MASK, OPEN, require_membership
 from tilesweep.emulator.machine.batch import Batch
 from tilesweep.emulator.machine.decoder import Decoder, Handler
 from tilesweep.emulator.machine.group import Group

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from tilesweep.emulator.arrays import Array, as_bytes, some
-from tilesweep.emulator.faults import Unsupported
+from tilesweep.emulator.faults import Unsupported, Violation
 from tilesweep.emulator.instructions import atomics
 from tilesweep.emulator.instructions.async_copy import fetch
 from tilesweep.emulator.instructions.boxes import UNIT, Units, box_units, range_units
@@ -63,6 +63,23 @@ class _BulkGroups:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
         self._commits = dict[int, list[int]]()  # the times of each issuing lane's commits
+        self._unread = dict[int, int]()  # the time of each lane's last store, until it is waited for
+        batch.on_exit.append(self._check_exits)
+
+    def issued(self, lanes: Lanes, time: int) -> None:
+        if self._batch.launch.history.check_races:
+            self._unread |= dict.fromkeys(lanes.index.tolist(), time)
+
+    def _check_exits(self) -> None:
+        roster, history = self._batch.roster, self._batch.launch.history
+        running = roster.running
+        for lane, time in self._unread.items():
+            if not running[lane // roster.geometry.stride]:
+                store = history.instruction_at(time)
+                detail = (
+                    f"its block exits while the {store.opcode} at {store.location} reads its shared memory"
+                )
+                raise Violation("race", lane, f"{detail}; a cp.async.bulk.wait_group is missing")
 
     def agents(self, lanes: Lanes, stage: str) -> Array:
         for lane in lanes.index.tolist():
@@ -80,6 +97,9 @@ class _BulkGroups:
         waiting = sorted(self._commits.keys() & lanes.index.tolist())
         index = np.array([lane for lane in waiting if len(self._commits[lane]) > pending_groups], np.int64)
         times = np.array([self._commits[lane][-1 - pending_groups] for lane in index.tolist()])
+        for lane, time in zip(index.tolist(), times.tolist(), strict=True):
+            if self._unread.get(lane, time) <= time:
+                self._unread.pop(lane, None)
         for stage in stages if len(index) else ():
             columns = self._columns(index % self._batch.clocks.threads, stage)
             self._batch.clocks.learn_engines(index, columns, times)
@@ -92,6 +112,7 @@ def _write_out(batch: Batch, issuers: Lanes, units: Units, reduction: str | None
     offsets = batch.shared.resolve(lanes, units.near, UNIT)
     reading = spaces.begin(batch, lanes, UNIT, ASYNC | PROXY, groups.agents(issuers, "read")[units.owners])
     data, writers = batch.shared.load(reading, offsets), groups.agents(issuers, "written")
+    groups.issued(issuers, reading.time)
     if not some(used := units.sizes > 0):
         return
     target = memory.resolve(lanes.where(used), units.far[used], UNIT, units.sizes[used])

@@ -171,6 +171,9 @@ def _arrive(decoder: Decoder) -> Run:
             barrier.bytes_pending += total if expects else 0
             barrier.expected -= count if drops else 0
             barrier.arrive(count, lanes.index[at[0]])
+        if batch.roster.geometry.cluster_size > 1:
+            offsets = batch.shared.resolve(lanes, address(group), 8)
+            batch.shared.visits.note(lanes, offsets, batch.launch.history.now)
         sink(group, states)
 
     return run

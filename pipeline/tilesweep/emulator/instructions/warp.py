@@ -8,20 +8,16 @@ import numpy as np
 from tilesweep.emulator.arrays import WARP, Array, every, first, some
 from tilesweep.emulator.faults import Violation
 from tilesweep.emulator.instructions.atomics import OPERATIONS, numeric
+from tilesweep.emulator.instructions.meetings import Meetings, warp_bits
 from tilesweep.emulator.machine.decoder import Decoder, Handler
 from tilesweep.emulator.machine.group import Group
 from tilesweep.emulator.machine.lanes import Lanes
 from tilesweep.emulator.machine.steps import Gate, Run, Sink, Source
-from tilesweep.emulator.ptx.syntax import Number, Operand
+from tilesweep.emulator.ptx.syntax import Operand
 
 FULL_MASK = 0xFFFFFFFF
 OPEN = np.ones(1, np.bool_)
 _BITS = np.arange(WARP, dtype=np.uint32)
-
-
-def warp_bits(flags: Array) -> Array:
-    """A flag for each lane of the batch -> a mask for each warp."""
-    return np.packbits(flags, bitorder="little").view(np.uint32)
 
 
 def _ballot(lanes: Lanes, votes: Array | bool) -> Array:
@@ -66,12 +62,29 @@ def require_whole_warps(lanes: Lanes) -> None:
         raise Violation("deadlock", lanes.index[at], "the instruction needs all 32 threads of the warp")
 
 
-def _members(decoder: Decoder, operand: Operand) -> Source:
+def _meeting_gate(kind: str, members: Source, value: Source) -> Gate:
+    """Also opens when the other members wait at another instruction of the same kind."""
+
+    def ready(group: Group) -> Array:
+        lanes, meetings = group.lanes, group.batch.unit(Meetings)
+        if lanes.whole_warps and not meetings.busy:
+            return OPEN
+        masks, fresh = lanes.spread(members(group)), ~meetings.met[lanes.index]
+        waiting = fresh & (masks & warp_bits(lanes.roster.alive)[lanes.warp] & ~_ballot(lanes, fresh) != 0)
+        if meetings.busy or some(waiting):
+            meetings.attend(lanes, kind, masks, value(group), waiting)
+        return np.asarray(~waiting | meetings.met[lanes.index])
+
+    return Gate(ready, _members_gate(members).waits_for)
+
+
+def _members(decoder: Decoder, operand: Operand, value: Source | None = None) -> Source:
+    """`value` is what each lane brings to the others."""
     decoder.need("sync")
     decoder.classify("shuffle", cost=8)
     source = decoder.source(operand, "b32")
-    full = isinstance(operand, Number) and operand.value in (-1, FULL_MASK)
-    decoder.step.gate = WHOLE_WARP if full else _members_gate(source)
+    kind = decoder.instruction.opcode
+    decoder.step.gate = _meeting_gate(kind, source, value) if value else _members_gate(source)
 
     def members(group: Group) -> Array:
         mask = source(group)
@@ -87,11 +100,15 @@ def _value_and_flag(decoder: Decoder, operand: Operand) -> tuple[Sink, Sink | No
     return decoder.sink(value, "b32"), decoder.sink(flag[0], "pred") if flag else None
 
 
-def _by_warp(lanes: Lanes, values: Array) -> Array:
-    """[lanes, 32]: the value of every lane of each lane's warp; zero for those that are not here."""
-    table = np.zeros(lanes.roster.size, values.dtype)
-    table[lanes.index] = values
-    return table.reshape(-1, WARP)[lanes.warp]
+def _gather(group: Group, values: Array) -> tuple[Array, Array]:
+    """For each lane, the mask of its warp's lanes that take part, and as [lanes, 32] their values."""
+    lanes, meetings = group.lanes, group.batch.unit(Meetings)
+    flat = np.zeros(lanes.roster.size, values.dtype)  # what an absent lane gives is undefined
+    flat[lanes.index] = values
+    present, table = _ballot(lanes, True), flat.reshape(-1, WARP)[lanes.warp]
+    if meetings.busy:
+        meetings.leave(lanes, present, table)
+    return present, table
 
 
 def shuffle_source(mode: str, lane: Array, offset: Array, control: Array) -> tuple[Array, Array]:
@@ -113,20 +130,24 @@ def _shuffle(decoder: Decoder) -> Run:
     decoder.need("b32")
     target, *inputs, mask = decoder.operands(5)
     value, offset, control = decoder.sources(inputs, "b32")
-    members, (sink, flag) = _members(decoder, mask), _value_and_flag(decoder, target)
+    members, (sink, flag) = _members(decoder, mask, value), _value_and_flag(decoder, target)
     one_warp = np.arange(WARP)
 
     def run(group: Group) -> None:
         lanes, offsets, controls = group.lanes, offset(group), control(group)
         members(group)
         values = lanes.spread(value(group))
-        if lanes.whole_warps and len(offsets) == len(controls) == 1 and flag is None:
+        apart = group.batch.unit(Meetings).busy
+        if lanes.whole_warps and len(offsets) == len(controls) == 1 and flag is None and not apart:
             source, _ = shuffle_source(mode, one_warp, offsets, controls)
             return sink(group, values.reshape(-1, WARP).take(source, axis=1).reshape(-1))
         source, valid = shuffle_source(mode, lanes.lane_id, offsets, controls)
-        table = np.zeros(lanes.roster.size, np.uint32)  # what an absent lane gives is undefined
-        table[lanes.index] = values
-        sink(group, table[lanes.index - lanes.lane_id + source])
+        if apart:
+            sink(group, _gather(group, values)[1][np.arange(lanes.size), source])
+        else:  # the same, with no copy for each lane
+            table = np.zeros(lanes.roster.size, np.uint32)
+            table[lanes.index] = values
+            sink(group, table[lanes.index - lanes.lane_id + source])
         return flag(group, valid) if flag else None
 
     return run
@@ -143,12 +164,13 @@ _VOTES: dict[str, Callable[[Array, Array], Any]] = {
 def _vote(decoder: Decoder) -> Run:
     decide = _VOTES[decoder.need(*_VOTES)]
     target, opinion, mask = decoder.operands(3)
-    vote, members = decoder.source(opinion, "pred"), _members(decoder, mask)
-    sink = decoder.sink(target, decoder.need("pred", "b32"))
+    vote = decoder.source(opinion, "pred")
+    members, sink = _members(decoder, mask, vote), decoder.sink(target, decoder.need("pred", "b32"))
 
     def run(group: Group) -> None:
-        voters = members(group) & _ballot(group.lanes, True)
-        sink(group, decide(_ballot(group.lanes, vote(group)) & voters, voters))
+        present, table = _gather(group, vote(group))
+        voters = members(group) & present
+        sink(group, decide(warp_bits(table.reshape(-1)) & voters, voters))
 
     return run
 
@@ -156,13 +178,14 @@ def _vote(decoder: Decoder) -> Run:
 def _match(decoder: Decoder) -> Run:
     unanimous, type_ = decoder.need("any", "all") == "all", decoder.need("b32", "b64")
     target, origin, mask = decoder.operands(3)
-    value, members = decoder.source(origin, type_), _members(decoder, mask)
-    sink, flag = _value_and_flag(decoder, target)
+    value = decoder.source(origin, type_)
+    members, (sink, flag) = _members(decoder, mask, value), _value_and_flag(decoder, target)
 
     def run(group: Group) -> None:
-        lanes, values = group.lanes, group.lanes.spread(value(group))
-        voters = members(group) & _ballot(lanes, True)
-        equal = warp_bits((_by_warp(lanes, values) == values[:, None]).reshape(-1)) & voters
+        values = group.lanes.spread(value(group))
+        present, table = _gather(group, values)
+        voters = members(group) & present
+        equal = warp_bits((table == values[:, None]).reshape(-1)) & voters
         sink(group, equal * (equal == voters) if unanimous else equal)
         if flag:
             flag(group, equal == voters)
@@ -174,12 +197,13 @@ def _reduce(decoder: Decoder) -> Run:
     operation: Any = OPERATIONS[decoder.need("add", "min", "max", "and", "or", "xor")]
     dtype = numeric(decoder.need("u32", "s32", "b32"))
     target, origin, mask = decoder.operands(3)
-    value, members, sink = decoder.source(origin, "b32"), _members(decoder, mask), decoder.sink(target, "b32")
+    value = decoder.source(origin, "b32")
+    members, sink = _members(decoder, mask, value), decoder.sink(target, "b32")
 
     def run(group: Group) -> None:
-        lanes, values = group.lanes, group.lanes.spread(value(group)).view(dtype)
-        voters = members(group) & _ballot(lanes, True)
-        table = _by_warp(lanes, values)
+        bits = group.lanes.spread(value(group))
+        present, table = _gather(group, bits)
+        voters, values, table = members(group) & present, bits.view(dtype), table.view(dtype)
         if not every(voters == FULL_MASK):
             neutral = 0 if operation.identity == 0 else values[:, None]
             table = np.where(voters[:, None] >> _BITS & 1, table, neutral)

@@ -53,7 +53,8 @@ class Batch:
             launch.program.layout, launch.shared_bytes, self.roster, launch.fill, self._blind_read
         )
         self.local = LocalMemory(launch.program, self.roster, launch.fill, self._blind_read)
-        self.on_exit: list[Callable[[], None]] = []  # called after threads end
+        # Called after threads end.
+        self.on_exit: list[Callable[[], None]] = [lambda: self.shared.visits.check_exits(self.clocks)]
         self._units: dict[Any, Any] = {}
 
     def unit(self, kind: Callable[[Batch], Unit]) -> Unit:

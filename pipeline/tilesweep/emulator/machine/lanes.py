@@ -82,6 +82,11 @@ class Roster:
             self._interned_size += len(index) + WARP
         return self._interned[key]
 
+    @property
+    def running(self) -> Array:
+        """For each block, whether any of its threads is alive."""
+        return np.asarray(self.alive.reshape(self.blocks, -1).any(axis=1))
+
     def forget(self) -> None:
         self._interned, self._interned_size = {}, 0
 

@@ -1,5 +1,6 @@
 """The shared memory of every block of a batch, in one array."""
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,9 @@ from tilesweep.emulator.machine.lanes import Lanes, Roster
 from tilesweep.emulator.machine.tally import wavefronts
 from tilesweep.emulator.memory.layout import RANK_SHIFT, RESERVED_SHARED, SHARED_GAP, Layout
 from tilesweep.emulator.memory.regions import BlindRead, Region, Regions
+from tilesweep.emulator.races.history import ASYNC
 from tilesweep.emulator.races.shadow import ANY_BUFFER, Access, Shadow
+from tilesweep.emulator.races.visits import Visits
 
 _REMEMBERED_LANES = 1 << 21
 
@@ -26,17 +29,30 @@ def window_bytes(layout: Layout, dynamic_bytes: int) -> int:
     return round_up(layout.dynamic_shared_start + dynamic_bytes + 1, SHARED_GAP)
 
 
+def _source_name(symbol: str) -> str:
+    """`tile`, for a function's own variable, which is mangled as in `_ZZ5sgemmE4tile` or `..._0`."""
+    for found in re.finditer(r"E(\d+)", symbol) if symbol.startswith("_ZZ") else ():
+        end = found.end() + int(found[1])
+        if end <= len(symbol) and re.fullmatch(r"(_\d+)?", symbol[end:]):
+            return symbol[found.end() : end]
+    return symbol
+
+
 class SharedMemory:
     def __init__(
         self, layout: Layout, dynamic_bytes: int, roster: Roster, fill: int, blind_read: BlindRead
     ) -> None:
         self.window = window_bytes(layout, dynamic_bytes)
         self.shadow = Shadow(self, blind_read)
+        self.visits = Visits(roster, self.window)
         self._cluster_size = roster.geometry.cluster_size
         self._bytes = np.zeros(roster.blocks * self.window, np.uint8)
         if fill:
             self._bytes.fill(fill)
-        regions = [Region(f"shared {v.name}", layout.addresses[v], v.size) for v in layout.static_shared]
+        regions = [
+            Region(f"shared {_source_name(v.name)}", layout.addresses[v], v.size)
+            for v in layout.static_shared
+        ]
         if dynamic_bytes or not regions:
             regions.append(Region("dynamic shared memory", layout.dynamic_shared_start, dynamic_bytes))
         if layout.uses_reserved_shared:
@@ -64,7 +80,7 @@ class SharedMemory:
         return np.asarray(blocks * self.window + addresses)
 
     def _check_running(self, lanes: Lanes, blocks: Array) -> None:
-        running = np.take(lanes.roster.alive.reshape(lanes.roster.blocks, -1).any(axis=1), blocks)
+        running = lanes.roster.running.take(blocks)
         if not every(running):
             at = first(~running)
             owner = lanes.roster.geometry.describe_block(lanes.roster.first_block + int(blocks[at]))
@@ -93,6 +109,7 @@ class SharedMemory:
 
     def load(self, access: Access, offsets: Array) -> Array:
         self.shadow.read(access, offsets)
+        self.visits.note(access.lanes, offsets, access.time)
         return self.peek(offsets, access.width)
 
     def store(self, access: Access, offsets: Array, data: Array) -> None:
@@ -100,4 +117,6 @@ class SharedMemory:
             return np.asarray(as_bytes(self.peek(offsets, access.width)) == as_bytes(data))
 
         self.shadow.write(access, offsets, unchanged, data, ANY_BUFFER)
+        if not access.mode & ASYNC:  # those are waited for on an mbarrier, not through their issuer
+            self.visits.note(access.lanes, offsets, access.time)
         self.poke(offsets, data)

@@ -164,6 +164,9 @@ class Clocks:
 
     # Queries
 
+    def one_of_each_clock(self, index: Array) -> list[int]:
+        return list(index[np.unique(self._row_of[index], return_index=True)[1]])
+
     def unordered(self, stamps: Array, index: Array, mode: int) -> Array:
         """The positions at which the stamped access races with the present one by that lane."""
         time, agent = time_of(stamps), stamps & AGENT_MASK
