@@ -13,7 +13,7 @@ from tilesweep.compiler.standard_headers import standard_headers
 from tilesweep.errors import BuildError
 
 _ALWAYS = ("-lineinfo", "--ptxas-options=-v")
-# From this release, NVRTC beside a driver may skip ptxas, and with it the resource report, unless told not to.
+# From this release, NVRTC beside a driver may skip ptxas and its resource report, unless told not to.
 _FIRST_WITH_CACHE = (12, 9)
 
 

@@ -4,11 +4,21 @@ import functools
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from tilesweep.compiler import cache
 from tilesweep.files import write_atomically
 
 _INTEGERS = [f"{u}int{bits}_t" for u in ("", "u") for bits in (8, 16, 32, 64, "ptr")]
 _AS_STD = "namespace std { using namespace ::cuda::std; }\n"
+# libcu++'s <cfloat> is empty under NVRTC.
+_FLOAT_LIMITS = "#define FLT_RADIX 2\n" + "".join(
+    f"#define {name}_MAX {float(info.max).hex()}{suffix}\n"
+    f"#define {name}_MIN {float(info.tiny).hex()}{suffix}\n"
+    f"#define {name}_EPSILON {float(info.eps).hex()}{suffix}\n"
+    f"#define {name}_MANT_DIG {info.nmant + 1}\n"
+    for name, suffix, info in (("FLT", "f", np.finfo(np.float32)), ("DBL", "", np.finfo(np.float64)))
+)
 
 
 def _from_libcudacxx(name: str, extra: str = "") -> str:
@@ -21,7 +31,7 @@ _HEADERS = {
         _from_libcudacxx("cstdint", "".join(f"using ::cuda::std::{t};\n" for t in _INTEGERS)),
     ),
     **dict.fromkeys(("cstddef", "stddef.h"), _from_libcudacxx("cstddef")),
-    **dict.fromkeys(("cfloat", "float.h"), _from_libcudacxx("cfloat")),
+    **dict.fromkeys(("cfloat", "float.h"), _FLOAT_LIMITS),
     **dict.fromkeys(("climits", "limits.h"), _from_libcudacxx("climits")),
     **dict.fromkeys(
         ("cmath", "math.h"),
