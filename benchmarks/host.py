@@ -53,6 +53,7 @@ GOALS = (
     *(Goal(f"q8_0 {n}", 0.95, (_f32(1, n, 4096, weights="q8_0"),)) for n in (4096, 14336)),
 )
 _CHECKED_TILE = Shape(128, 128, 1, 1)
+_FEW_ROWS = 64  # below this, memory may be the limit
 _LONG_FLOPS = 2**33  # a problem this large gets twice the time, for enough samples
 
 
@@ -63,6 +64,8 @@ def race(problem: Problem, threads: int, seconds: float) -> float:
     job = our_job(kernel, problem, inputs, threads)
     ours = {"packed beforehand": Work.of(job)}
     ceiling = {} if problem.is_quantised else {"ceiling: the multiply-adds alone": only_multiply(kernel, job)}
+    if not problem.is_quantised and problem.m < _FEW_ROWS:
+        ceiling["ceiling: reading the weights alone"] = plain_reads(kernel, job)[-1]
     with blas_threads(threads) as blas, device_lock(this_cpu().name):
         if problem.is_quantised:
             peers = {work.name: work for work in plain_reads(kernel, job)}

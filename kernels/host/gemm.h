@@ -94,7 +94,7 @@ INLINE void multiply(const Arguments* x, const Box* tile, int rows, const char* 
   const Floats* b = (const Floats*)panel;
   UNROLLED(UNROLL)
   for (i64 left = tile->depth / TILE_K; left > 0; --left, b += TILE_K * VECTORS) {
-    prefetch_lines(x, &ahead, ceil_div(panel_bytes(TILE_K), LINE_BYTES));
+    prefetch_lines(&ahead, ceil_div(panel_bytes(TILE_K), LINE_BYTES));
     EACH(k, TILE_K) add_outer_product(rows, &a, k, b, sums);
     advance(rows, &a, TILE_K);
   }

@@ -55,7 +55,7 @@ INLINE void multiply(const Arguments* x, const Box* tile, int rows, const char* 
   EACH(v, VECTORS) records[v] = v * LANES < tile->cols ? panel + v * x->panel_stride : panel;
   UNROLLED(UNROLL)
   for (i64 left = tile->depth / GROUP; left > 0; --left, ++group) {
-    prefetch_lines(x, &ahead, ceil_div(GROUP_BYTES, LINE_BYTES));
+    prefetch_lines(&ahead, ceil_div(GROUP_BYTES, LINE_BYTES));
     add_group(x, rows, group, records, sums);
     EACH(v, VECTORS) records[v] += GROUP_BYTES;
   }

@@ -25,16 +25,20 @@ typedef struct {
 } Panels;
 
 // The tiles that share a panel also share the prefetching of a later one, so that memory is never idle.
+// One core draws far more from memory in several streams than in one, so a lone panel is cut into runs.
+enum { RUNS = PANELS == 1 ? 8 : 1 };
 typedef struct {
-  const char* next;
-  i64 pace;  // bytes to move on for each cache line of weights that the tile uses
+  const char* next;  // in the first run
+  i64 pace;          // bytes to move on for each cache line of weights that the tile uses
+  i64 apart;         // bytes from one stream to the next
 } Ahead;
 
-INLINE void prefetch_lines(const Arguments* x, Ahead* ahead, int lines) {
+INLINE void prefetch_lines(Ahead* ahead, int lines) {
   if (PREFETCH == 0) return;
-  EACH(line, lines) {
-    EACH(panel, PANELS) __builtin_prefetch(ahead->next + panel * x->panel_stride);
-    ahead->next += ahead->pace;
+  const int turns = ceil_div(lines, RUNS);
+  EACH(turn, turns) {
+    EACH(stream, PANELS * RUNS) __builtin_prefetch(ahead->next + stream * ahead->apart);
+    ahead->next += ceil_div(ahead->pace * lines, turns * RUNS);
     OPAQUE(ahead->next);
   }
 }
@@ -123,14 +127,14 @@ static void run_stage(const Arguments* x, const Box* stage, Panels panels) {
     const i64 taller = (bottom - top) % tiles, pace = ceil_div(LINE_BYTES, tiles);
     for (i64 j = 0; j < stage->cols; j += TILE_N) {
       const char* panel = panels.start + j / TILE_N * panels.stride;
-      Ahead ahead = {panel + lead, pace};
+      Ahead ahead = {panel + lead, pace, RUNS > 1 ? bytes / RUNS : x->panel_stride};
       tile.col = stage->col + j;
       tile.cols = smaller(TILE_N, stage->cols - j);
       tile.row = stage->row + top;
       for (i64 i = 0; i < tiles; ++i, tile.row += tile.rows) {
         tile.rows = least + (i < taller);
         run_tile(x, &tile, panel, ahead);
-        ahead.next += bytes * pace / LINE_BYTES;
+        ahead.next += bytes * pace / (LINE_BYTES * RUNS);
       }
     }
   }

@@ -21,7 +21,7 @@ _MOST_TILE_DEPTH = 32  # a tile's K indices are unrolled whole
 _LEAST_FLOPS_A_THREAD = 2**21
 _FEW_ROWS = 48  # up to here, reading the weights from memory takes a good part of the time
 # The columns and depth of one K step then, by the layout that is being packed: long runs of memory.
-_STREAMED = {None: (1, 1024), Layout.NK: (1, 2048), Layout.KN: (1024, 32)}
+_STREAMED = {None: (1, 256), Layout.NK: (1, 2048), Layout.KN: (1024, 32)}
 _DEPTH = 1024
 _ROWS = 1026
 _BLOCKS_A_THREAD = 8
