@@ -31,7 +31,7 @@ class EmulatorExecutor:
                     alike[kind][index] = _call(job, launch, buffers[index])
             for (ptx, symbol, *_), calls in alike.items():
                 try:
-                    counted = _kernel(ptx, symbol).run_many(list(calls.values()))
+                    counted = loaded_kernel(ptx, symbol).run_many(list(calls.values()))
                 except KernelFault as fault:
                     raise ExecutionFault(fault.kind, str(fault), list(calls)[fault.call or 0]) from None
                 for index, each in zip(calls, counted, strict=True):
@@ -46,7 +46,7 @@ class EmulatorExecutor:
 
 
 @functools.lru_cache(maxsize=8)
-def _kernel(ptx: str, symbol: str) -> RawKernel:
+def loaded_kernel(ptx: str, symbol: str) -> RawKernel:
     return RawKernel.from_ptx(ptx, symbol)
 
 
@@ -63,11 +63,11 @@ def _call(job: Job, launch: Launch, buffers: Mapping[str, Buffer]) -> Call:
     if job.regions is not None and launch.tiles is not None:
         shape = job.plan.problem.shape
         blocks = sorted({block for region in job.regions for block in launch.tiles.blocks(shape, region)})
-    args = tuple(_argument(argument, buffers) for argument in launch.args)
+    args = tuple(argument_of(argument, buffers) for argument in launch.args)
     return Call(launch.grid, launch.block, args, launch.shared_bytes, blocks)
 
 
-def _argument(argument: Argument, buffers: Mapping[str, Buffer]) -> Any:
+def argument_of(argument: Argument, buffers: Mapping[str, Buffer]) -> Any:
     if isinstance(argument, Scalar):
         return np.dtype(argument.dtype).type(argument.value)
     if isinstance(argument, Pointer):

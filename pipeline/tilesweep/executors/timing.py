@@ -11,11 +11,10 @@ import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from tilesweep.executors.base import Measurement, Method
 from tilesweep.spec.arithmetic import ceil_div
-from tilesweep.spec.problem import Problem
 
 _Name = TypeVar("_Name", bound=Hashable)
 
@@ -24,6 +23,16 @@ FEWEST_SAMPLES = 3  # taken even past the time cap
 TRUSTED_SAMPLES = 12  # low noise in fewer than these may be luck
 _Z_95 = 1.96
 _ROOFLINE_SLACK = 1.02
+
+
+class Load(Protocol):
+    """The work that any way of running a problem, or a graph, must do."""
+
+    @property
+    def flops(self) -> int: ...
+
+    @property
+    def least_bytes(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,7 @@ class Roofline:
     gb_per_s: float
     tflops: float
 
-    def floor_us(self, problem: Problem) -> float:
+    def floor_us(self, problem: Load) -> float:
         return max(problem.least_bytes / self.gb_per_s / 1e3, problem.flops / self.tflops / 1e6)
 
 
@@ -102,7 +111,7 @@ def rotation_count(bytes_per_run: int, cache_bytes: int) -> int:
 
 
 def measurement(
-    problem: Problem, timing: Timing, conditions: Conditions, baseline: tuple[str, Timing] | None = None
+    problem: Load, timing: Timing, conditions: Conditions, baseline: tuple[str, Timing] | None = None
 ) -> Measurement:
     """`baseline` names the peer that took turns with the kernel."""
     metrics = {

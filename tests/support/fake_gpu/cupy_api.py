@@ -7,11 +7,12 @@ from types import ModuleType, SimpleNamespace
 
 import numpy as np
 
-from support.fake_gpu.machine import Operation
+from support.fake_gpu.machine import Capture, Operation
 
 SHARED_PER_BLOCK = 227 * 1024
 _TO_DEVICE, _TO_HOST, _WITHIN_DEVICE = 1, 2, 3
 _STATIC_SHARED, _MOST_DYNAMIC_SHARED = 1, 8
+_CAPTURE_UNJOINED, _CAPTURE_ISOLATION = 904, 905
 
 
 class _StatusError(RuntimeError):
@@ -156,10 +157,27 @@ def make_cupy(machine):
         def begin_capture(self, mode=None):
             assert self.ptr > 1, "the default stream cannot be captured"
             outside_capture("begin_capture")
-            machine.captures[self.ptr] = []
+            machine.captures[self.ptr] = Capture(self.ptr)
 
         def end_capture(self):
-            return Graph(machine.captures.pop(self.ptr))
+            capture = machine.captures[self.ptr]
+            for stream in capture.fronts:
+                del machine.captures[stream]
+            if len(capture.leading_to(self.ptr)) < len(capture.operations):
+                raise CUDARuntimeError(_CAPTURE_UNJOINED)
+            machine.graphs.append(capture)
+            return Graph(capture.replay())
+
+        def wait_event(self, event):
+            """Waiting for an event of a capture makes this stream part of it."""
+            enter("wait_event")
+            capture, front = event._place
+            if capture is None and self.ptr in machine.captures:
+                raise CUDARuntimeError(_CAPTURE_ISOLATION)
+            if capture is not None:
+                assert capture in machine.captures.values(), "the event's capture has ended"
+                machine.captures[self.ptr] = capture
+                capture.fronts[self.ptr] = capture.fronts.get(self.ptr, frozenset()) | front
 
     class Event:
         def __init__(self, block=False, disable_timing=False, interprocess=False):
@@ -167,8 +185,12 @@ def make_cupy(machine):
 
         def record(self, stream=None):
             assert isinstance(stream, Stream)
-            outside_capture("record")
-            self.at_us = machine.now_us
+            if capture := machine.captures.get(stream.ptr):
+                enter("record")
+                self._place = capture, capture.fronts[stream.ptr]
+            else:
+                outside_capture("record")
+                self._place, self.at_us = (None, None), machine.now_us
 
         def synchronize(self):
             wait()

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 from collections import Counter, OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -50,7 +50,8 @@ class Machine:
         self.pending_error = 0  # shows at the next synchronise
         self.sticky_error = 0  # from then on
         self.streams = set()  # that have been given work
-        self.captures = {}  # by stream: the operations so far
+        self.captures = {}  # by stream: the Capture that it has begun or joined
+        self.graphs = []  # every Capture that has ended
         self._cached = OrderedDict()
         self._next = _FIRST
 
@@ -75,7 +76,7 @@ class Machine:
     def submit(self, stream, operation):
         self.streams.add(stream)
         if stream in self.captures:
-            self.captures[stream].append(operation)
+            self.captures[stream].add(stream, operation)
         else:
             self.perform([operation])
 
@@ -137,6 +138,43 @@ class Operation:
     compute: object
     addresses: list
     overhead_us: float = 0.0
+
+
+class Capture:
+    """A graph in the making. Only a stream's own order, and the events that it waits for, order its work."""
+
+    def __init__(self, origin):
+        self.operations = []
+        self.needs = []  # by operation: the numbers of those that come directly before it
+        self.fronts = {origin: frozenset()}  # by stream: what its next operation needs
+
+    def add(self, stream, operation):
+        self.needs.append(self.fronts[stream])
+        self.fronts[stream] = frozenset({len(self.operations)})
+        self.operations.append(operation)
+
+    def leading_to(self, stream):
+        """The operations that the stream's next one would wait for, however indirectly."""
+        found = set(self.fronts[stream])
+        for number in reversed(range(len(self.needs))):
+            found |= self.needs[number] if number in found else set()
+        return found
+
+    def levels(self):
+        """The operations, by the length of the longest path to them."""
+        depths, levels = [], {}
+        for operation, needs in zip(self.operations, self.needs, strict=True):
+            depths.append(max((depths[need] + 1 for need in needs), default=0))
+            levels.setdefault(depths[-1], []).append(operation)
+        return [levels[depth] for depth in sorted(levels)]
+
+    def replay(self):
+        """Each as early as it may run, and the last captured first. Those of a level start together."""
+        return [
+            replace(operation, overhead_us=0) if place else operation
+            for level in self.levels()
+            for place, operation in enumerate(reversed(level))
+        ]
 
 
 @functools.cache

@@ -2,18 +2,23 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilesweep.errors import Rejected
 from tilesweep.executors.gpu import driver
-from tilesweep.spec.buffers import Argument, Pointer, Scalar
-from tilesweep.spec.plan import Plan
+from tilesweep.spec.buffers import Argument, BufferSpec, Pointer, Scalar
 
 
-def value_of(argument: Argument, plan: Plan, addresses: Mapping[str, int]) -> np.generic | bytes:
+class HasBuffers(Protocol):
+    """A plan, or a graph's schedule."""
+
+    def buffer(self, name: str) -> BufferSpec: ...
+
+
+def value_of(argument: Argument, plan: HasBuffers, addresses: Mapping[str, int]) -> np.generic | bytes:
     if isinstance(argument, Scalar):
         scalar: np.generic = np.dtype(argument.dtype).type(argument.value)
         return scalar

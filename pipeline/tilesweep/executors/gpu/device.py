@@ -1,4 +1,4 @@
-"""Every call into CuPy: memory, modules, launches, graphs and events, all on one stream."""
+"""Every call into CuPy: memory, modules, launches, graphs, events and streams."""
 
 import contextlib
 import functools
@@ -50,6 +50,7 @@ class Device:
             else:
                 self._stream = self._cuda.Stream.from_external(_ForeignStream(stream))
         self.stream: int = self._stream.ptr
+        self._branches: list[Device] = []
 
     @contextlib.contextmanager
     def faults(self, during: str = "CUDA", job: int = 0) -> Iterator[None]:
@@ -143,6 +144,29 @@ class Device:
         with self.faults(plan.kernel):
             for _, run in self.steps(plan, binary, addresses):
                 run()
+
+    def side_by_side(self, branches: Sequence[Callable[["Device"], Run]]) -> Run:
+        """Each makes its run for a Device with a stream of its own. All start after the work that this stream
+        has so far, and its later work waits for them. In a capture they become branches of the graph.
+        """
+        while len(self._branches) < len(branches) - 1:
+            self._branches.append(Device())
+        own, fork = branches[0](self), self._cuda.Event(disable_timing=True)
+        others = [
+            (device._stream, branch(device), self._cuda.Event(disable_timing=True))
+            for device, branch in zip(self._branches, branches[1:], strict=False)
+        ]
+
+        def run_all() -> None:
+            fork.record(self._stream)
+            own()
+            for stream, run, join in others:
+                stream.wait_event(fork)
+                run()
+                join.record(stream)
+                self._stream.wait_event(join)
+
+        return run_all if others else own
 
     def capture(self, run: Run) -> Run:
         """As a CUDA graph. It does not keep `run`'s modules or memory alive."""

@@ -23,7 +23,7 @@ class Program:
 
     def __init__(self, plan: Plan, binary: HostBinary) -> None:
         with _LOADING:
-            library, self._run = load(binary.library), _pool()
+            library, self._run = load(binary.library), thread_pool()
         self._count = len(plan.launches)
         self._words = array.array("Q")
         self._pointers: list[tuple[int, str]] = []  # a word's place, and the buffer whose address goes there
@@ -57,7 +57,7 @@ def load(library: bytes) -> ctypes.CDLL:
 
 
 @functools.cache
-def _pool() -> Callable[[int, int], None]:
+def thread_pool() -> Callable[[int, int], None]:
     run = load(compile_c(amalgamate("host/pool.c"), filename="pool.c").library).tilesweep_run
     run.argtypes, run.restype = (ctypes.c_void_p, ctypes.c_int64), None
     return run

@@ -1,0 +1,100 @@
+"""From a command line to graph requests. A setting that a graph's run cannot honour is refused here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from tilesweep.config.compose import Composer
+from tilesweep.config.messages import flatten
+from tilesweep.config.requests import plain_values, read_job
+from tilesweep.errors import InputError
+from tilesweep.graph.parse import parse_graph
+from tilesweep.graph.request import GraphRequest
+from tilesweep.graph.wishes import Wishes
+from tilesweep.registry.catalog import all_kernels
+from tilesweep.spec.types import DType
+from tilesweep.stages.plan import place
+from tilesweep.stages.record import Archive
+
+USUAL_PRESET = "llama_block"
+_IN_PLACE_OF = {
+    "problem.m": "graph.tokens",
+    "problem.dtype": "graph.dtype",
+    "problem.weights": "graph.weights",
+    "problem.file": "graph.model",
+}
+
+
+@dataclass(frozen=True)
+class GraphJob:
+    request: GraphRequest
+    archive: Archive
+
+
+def graph_composer(
+    overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None
+) -> Composer:
+    """With the usual preset if the config has no graph. A graph's file need not list a key that is set."""
+    keys = [_key_of(each) for each in overrides]
+    chosen = [f"++{each}" if each.startswith("graph.") else each for each in overrides]
+    if "graph" not in keys:
+        # Only a group or an experiment could bring a graph.
+        groups = [
+            each for each, key in zip(overrides, keys, strict=True) if "." not in key and "," not in each
+        ]
+        if Composer(groups, config_dir, config_name).compose().graph is None:
+            chosen.insert(0, f"graph={USUAL_PRESET}")
+    return Composer(chosen, config_dir, config_name)
+
+
+def read_graph_job(config: DictConfig) -> GraphJob:
+    values, hydra = plain_values(config, "graph"), config.hydra
+    keys_typed = {_key_of(str(each)) for each in hydra.overrides.task}
+    usual = flatten(plain_values(Composer([]).compose())["problem"], "problem.")
+    changed = {
+        key for key, value in flatten(values["problem"], "problem.").items() if value != usual.get(key)
+    }
+    for key in sorted(key for key in keys_typed if key.partition(".")[0] == "problem") or sorted(changed):
+        instead = f"use {_IN_PLACE_OF[key]}" if key in _IN_PLACE_OF else "its shapes come from graph.sizes"
+        raise InputError(f"a graph has no {key}; {instead}")
+    if not isinstance(written := values["graph"], dict):
+        raise InputError(f"there is no graph; choose a preset, such as graph={USUAL_PRESET}")
+
+    job = read_job(config, hydra, "graph")
+    plain = job.requests[0]
+    if plain.kernel and plain.kernel not in all_kernels():
+        raise InputError("a graph runs only built-in kernels, since it writes their epilogues itself")
+    if plain.checks.shapes:
+        raise InputError("a graph has no validate.shapes; sweep graph.tokens or graph.sizes with -m")
+    if not plain.method.baseline:
+        raise InputError(
+            "benchmark.baseline=false cannot be honoured: a graph is timed beside itself without hints"
+        )
+
+    placement = place(plain.target, plain.executor)
+    name = written.get("name") or hydra.runtime.choices.get("graph")
+    fixed = {key.removeprefix("graph.sizes.") for key in keys_typed if key.startswith("graph.sizes.")}
+    dtype = None if placement.emulates else DType.F32
+    graph = parse_graph({**written, "name": name}, dtype, Path(hydra.runtime.cwd), fixed)
+    request = GraphRequest(
+        graph,
+        placement,
+        Wishes.parse(graph, written.get("force"), written.get("forbid")),
+        plain.kernel,
+        plain.settings,
+        plain.checks,
+        plain.method,
+        {"model": written["model"], "layer": written.get("layer", 0)} if written.get("model") else {},
+        tuple(map(as_typed, plain.overrides)),
+    )
+    return GraphJob(request, job.archive)
+
+
+def as_typed(override: str) -> str:
+    return override.removeprefix("++") if override.startswith("++graph.") else override
+
+
+def _key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+~")

@@ -1,0 +1,1 @@
+"""Graphs of matmuls, element-wise operations and norms, and the hints that rewrite how they run."""

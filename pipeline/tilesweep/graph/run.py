@@ -1,0 +1,184 @@
+"""One graph through every stage: plan, build, validate and profile it; derive its hints; then all of it again."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tilesweep.errors import BuildError, InputError, Rejected
+from tilesweep.executors.opening import worker_for
+from tilesweep.executors.timing import Timing, measurement
+from tilesweep.files import write_atomically
+from tilesweep.graph import proof
+from tilesweep.graph.arrangement import Arrangement
+from tilesweep.graph.derive import FORCED, Derivation, derive
+from tilesweep.graph.machines.base import Built
+from tilesweep.graph.picture import picture
+from tilesweep.graph.profile import GraphProfile, build_schedule, predicted_times_us
+from tilesweep.graph.request import GraphRequest
+from tilesweep.graph.schedule import Schedule, make_schedule
+from tilesweep.graph.units import Planner
+from tilesweep.graph.verdicts import Trial, trials
+from tilesweep.graph.wishes import spelt
+from tilesweep.stages.failure import StageFailure, in_worker
+from tilesweep.stages.validate import timeout_for
+from tilesweep.tracking.result import Result, Status
+
+_T = TypeVar("_T")
+_TRIAL_SHARE = 0.25  # of benchmark.seconds, for each hint's own timing
+
+
+@dataclass
+class GraphRun:
+    """A planned request. Its result is `rejected` if there is no plan, and else not yet final."""
+
+    request: GraphRequest
+    result: Result
+    planned: tuple[Planner, Schedule] | None = None
+    files: dict[str, str | bytes] = field(default_factory=dict)
+
+
+def prepare(request: GraphRequest) -> GraphRun:
+    try:
+        planner = Planner(request.graph, request.placement.target, request.kernel, request.settings)
+        before = make_schedule(Arrangement(planner))
+    except Rejected as refusal:
+        result = request.new_result(None)
+        result.status, result.reason = Status.REJECTED, str(refusal)
+        return GraphRun(request, result)
+    return GraphRun(request, request.new_result(before), (planner, before))
+
+
+def execute(run: GraphRun, folder: Path | None = None) -> Result:
+    """Whatever a kernel does is an outcome in the result, never an exception."""
+    result = run.result
+    try:
+        if run.planned is not None:
+            _run_stages(run, *run.planned)
+    except InputError as refusal:
+        result.status, result.reason = Status.REJECTED, str(refusal)
+    except BuildError as error:
+        result.status, result.reason = Status.BUILD_FAILED, str(error)
+        run.files["build.log"] = error.log
+    except StageFailure as failure:
+        result.status, result.reason = failure.status, str(failure)
+    except proof.WrongResult as wrong:
+        result.status, result.reason = Status.WRONG, wrong.reason
+        result.metrics["validate.error_ratio"] = wrong.error_ratio
+    if folder is not None:
+        for name, content in run.files.items():
+            write_atomically(folder / name, content)
+        result.save(folder)  # last, so that a folder with a result has everything
+    return result
+
+
+def _run_stages(run: GraphRun, planner: Planner, plain: Schedule) -> None:
+    request, result, placement = run.request, run.result, run.request.placement
+    graph, executor = request.graph, placement.executor
+    for name in {executor, *(["emulator"] if placement.emulates else [])}:
+        worker_for(name).start(preload=proof.__name__)
+    before = build_schedule(plain)
+    result.provenance["compiler"] = next(iter(before.binaries.values())).compiler
+    proofs: dict[str, proof.Proof] = {}
+
+    def prove_before() -> proof.Proof:
+        found = _call(run, executor, proof.prove, before, request.checks, placement.measures)
+        return proofs.setdefault(f"{executor}, before", found)
+
+    # A prediction needs no run, so an illegal forced hint is refused before the slow emulator starts.
+    if placement.measures:
+        profile = GraphProfile(before, prove_before().times_us, "measured")
+    else:
+        profile = GraphProfile(before, predicted_times_us(before, placement.target), "predicted")
+    derivation = derive(planner, profile, request.wishes)
+    after = build_schedule(make_schedule(derivation.arrangement), before.binaries)
+    run.files |= _files(profile, derivation, after)
+    result.metrics |= {f"graph.{name}": value for name, value in after.schedule.figures().items()}
+    result.metrics |= {f"graph.before.{name}": value for name, value in plain.figures().items()}
+    result.hints = _entries(derivation, {})
+    for hint in sorted(request.wishes.forbidden - derivation.forbidden):
+        result.warnings.append(f"graph.forbid has {spelt(graph, hint)}, which was not derived anyway")
+
+    if not placement.measures:
+        prove_before()
+    try:
+        if placement.emulates:
+            checks = replace(request.checks, full=request.checks.full and not placement.measures)
+            proofs["emulator, after"] = _call(run, "emulator", proof.prove, after, checks)
+    except StageFailure as failure:
+        if failure.kind != "unsupported" or not placement.measures:
+            raise
+        result.warnings.append(f"The emulator's race checks were skipped: {failure}")
+
+    tried = trials(planner, derivation.hints)
+    timed = [trial for trial in tried if trial.is_about_time and placement.measures]
+    timings: Sequence[tuple[Timing, Timing]] = ()
+    if placement.measures:
+        proofs[f"{executor}, after"], timings = _measure(run, before, after, timed)
+    by_hints = {trial.left_out: pair for trial, pair in zip(timed, timings, strict=True)}
+    verdicts = [(trial, trial.judged(after.schedule, by_hints.get(trial.left_out))) for trial in tried]
+    result.hints = _entries(derivation, {hint: found for trial, found in verdicts for hint in trial.left_out})
+
+    result.coverage = "; ".join(f"{when}: launches checked {each.coverage}" for when, each in proofs.items())
+    result.metrics["validate.error_ratio"] = max(each.error_ratio for each in proofs.values())
+    for prefix, when, built in (("", "after", after), ("graph.before.", "before", before)):
+        if (error := proofs[f"{executor}, {when}"].output_error) is not None:
+            result.metrics[f"{prefix or 'graph.'}output_error"] = error
+        if placement.emulates:
+            result.metrics[f"{prefix}predicted.time_us"] = sum(
+                predicted_times_us(built, placement.target).values()
+            )
+
+
+def _call(run: GraphRun, executor: str, function: Callable[..., _T], *arguments: Any, extra: float = 0) -> _T:
+    return in_worker(
+        executor, function, *arguments, timeout=timeout_for(executor, run.request.checks) + extra
+    )
+
+
+def _measure(
+    run: GraphRun, before: Built, after: Built, timed: Sequence[Trial]
+) -> tuple[proof.Proof, Sequence[tuple[Timing, Timing]]]:
+    """Puts the measurement in the result, and gives the timings of the trials."""
+    request, result = run.request, run.result
+    brief = replace(request.method, seconds=request.method.seconds * _TRIAL_SHARE)
+    known = {**before.binaries, **after.binaries}
+    rivals = [(before, request.method), *((build_schedule(trial.without, known), brief) for trial in timed)]
+    seconds = sum(method.seconds for _, method in rivals)
+    found = _call(run, request.placement.executor, proof.race, after, rivals, request.checks, extra=seconds)
+    (own, plain), *others = found.timings
+    measured = measurement(request.graph, own, found.conditions, ("the graph without hints", plain))
+    result.metrics |= measured.metrics | {"graph.before.measured.time_us": plain.median_us}
+    fill = "normal activations, real weights" if request.source else "normal"
+    result.conditions = measured.conditions | {"fill": fill}
+    result.warnings += measured.warnings
+    return found.proof, others
+
+
+def _entries(derivation: Derivation, verdicts: dict[Any, dict[str, Any]]) -> list[dict[str, Any]]:
+    return [
+        {
+            "hint": hint.to_json(),
+            "named": spelt(derivation.arrangement.graph, hint),
+            "forced": evidence == FORCED,
+            "evidence": evidence,
+            **verdicts.get(hint, {"verdict": "untested", "basis": "predicted"}),
+        }
+        for hint, evidence in derivation.applied
+    ]
+
+
+def _files(profile: GraphProfile, derivation: Derivation, after: Built) -> dict[str, str | bytes]:
+    schedule, graph = after.schedule, after.schedule.graph
+    described = profile.to_json() | {
+        "waves": [[task.name for task in wave] for wave in schedule.waves],
+        "refused": [{"hint": spelt(graph, hint), "reason": reason} for hint, reason in derivation.refused],
+    }
+    files: dict[str, str | bytes] = {
+        "profile.json": json.dumps(described, indent=1, ensure_ascii=False) + "\n",
+        "graph.svg": picture(profile.built.schedule, derivation.arrangement, schedule),
+    }
+    for number, program in enumerate(schedule.programs()):
+        files[f"kernel{number}{Path(program.filename).suffix}"] = program.source
+    return files

@@ -1,0 +1,71 @@
+"""A hint is judged by leaving it out: the graph with every hint, against the graph with all the others."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilesweep.executors.timing import Timing
+from tilesweep.graph.derive import arranged
+from tilesweep.graph.schedule import Schedule, make_schedule
+from tilesweep.graph.units import Planner
+from tilesweep.spec import hints
+from tilesweep.spec.hints import OptimizationHint
+
+_MOST_TRIALS = 16  # with more, the hints of a kind are left out together
+_LEAST_GAIN = 0.01  # two placements of the same buffers differ by about this much
+# The figures that a hint is meant to lower, the weightiest first. Only a clock can judge the other kinds.
+_FIGURES: dict[type[OptimizationHint], tuple[str, ...]] = {
+    hints.FuseNodes: ("launches", "bytes_moved"),
+    hints.ReorderOps: ("peak_bytes",),
+    hints.InPlaceOp: ("peak_bytes", "reserved_bytes"),
+    hints.PreAllocate: ("reserved_bytes", "allocations"),
+}
+_FOR_MEMORY = (hints.ReorderOps, hints.InPlaceOp, hints.PreAllocate)
+
+
+@dataclass(frozen=True)
+class Trial:
+    left_out: tuple[OptimizationHint, ...]  # all of one kind
+    without: Schedule
+
+    @property
+    def is_about_time(self) -> bool:
+        return not isinstance(self.left_out[0], _FOR_MEMORY)
+
+    def judged(self, schedule: Schedule, timings: tuple[Timing, Timing] | None) -> dict[str, Any]:
+        """The verdict, its basis, and what it rests on. `timings` are with the hints, then without."""
+        count = len(self.left_out)
+        them = "it" if count == 1 else f"these {count} {self.left_out[0].name} hints"
+        if timings:
+            own, other = timings
+            gain = 1 - own.median_us / other.median_us
+            outcome = f"{own.median_us:.2f} µs with {them}, {other.median_us:.2f} µs without"
+            verdict = _verdict(0 if own.ties(other) or abs(gain) < _LEAST_GAIN else gain)
+            return {"verdict": verdict, "basis": "measured", "outcome": outcome, "gain": round(gain, 4)}
+        if not (names := _FIGURES.get(type(self.left_out[0]))):
+            return {"verdict": "untested", "basis": "predicted", "outcome": "only hardware can show its gain"}
+        ours, theirs = schedule.figures(), self.without.figures()
+        name = next((name for name in names if ours[name] != theirs[name]), names[0])
+        outcome = f"graph.{name} is {ours[name]} with {them}, {theirs[name]} without"
+        return {"verdict": _verdict(theirs[name] - ours[name]), "basis": "predicted", "outcome": outcome}
+
+
+def trials(planner: Planner, applied: Sequence[OptimizationHint]) -> list[Trial]:
+    """The places in the arena always go together, since one alone shares with nothing."""
+    apart = [hint for hint in applied if not isinstance(hint, hints.PreAllocate)]
+    groups = defaultdict(list)
+    for hint in applied:
+        is_alone = len(apart) <= _MOST_TRIALS and not isinstance(hint, hints.PreAllocate)
+        groups[hint if is_alone else type(hint)].append(hint)
+
+    def trial(group: Sequence[OptimizationHint]) -> Trial:
+        left_out = set(group)
+        rest = [hint for hint in applied if hint not in left_out]
+        return Trial(tuple(group), make_schedule(arranged(planner, rest)))
+
+    return [trial(group) for group in groups.values()]
+
+
+def _verdict(gain: float) -> str:
+    return "confirmed" if gain > 0 else "refuted" if gain < 0 else "inconclusive"
