@@ -1,0 +1,139 @@
+// The reference, in double, with a bound on each element's error. It reads the weights as they are stored,
+// and shares no code with the kernels or the packers.
+#pragma once
+
+#include "test_inputs.h"
+
+typedef struct {
+  double value, bound;
+} Expected;
+
+// One row of weights, and for each the sum of its terms' sizes, which its rounding errors scale with.
+static void read_weights(const Case* test, const uint8_t* stored, size_t batch, size_t col, double* values,
+                         double* sizes) {
+  const exported_format format = test->shape.weights;
+  const size_t n = (size_t)test->shape.n, k = (size_t)test->shape.k;
+  const size_t bytes = stored_block_bytes(format), depth = stored_block_weights(format);
+  for (size_t i = 0; i < k; ++i) {
+    const uint8_t* block = stored + ((batch * n + col) * k + i) / depth * bytes;
+    const size_t j = i % depth;
+    double term, offset = 0;
+    if (format == EXPORTED_Q8_0) {
+      term = load(F16, block, 0) * load(I8, block, 2 + j);
+    } else if (format == EXPORTED_Q4_0) {
+      term = load(F16, block, 0) * ((j < 16 ? block[2 + j] % 16 : block[j - 14] / 16) - 8);
+    } else if (format == EXPORTED_Q4_K) {
+      const uint8_t* own = block + 4 + j / 32 % 4;
+      const int scale = j < 128 ? own[0] % 64 : own[0] / 64 * 16 + own[8] % 16;
+      const int minimum = j < 128 ? own[4] % 64 : own[4] / 64 * 16 + own[8] / 16;
+      const int pair = block[16 + j / 64 * 32 + j % 32];
+      term = load(F16, block, 0) * scale * (j % 64 < 32 ? pair % 16 : pair / 16);
+      offset = load(F16, block, 1) * minimum;
+    } else {
+      term = load(test->in, stored, batch * n * k + (test->along_n ? i * n + col : col * k + i));
+    }
+    values[i] = term - offset;
+    sizes[i] = fabs(term) + fabs(offset);
+  }
+}
+
+static double clamped(double x, double limit) { return x < -limit ? -limit : x > limit - 1 ? limit - 1 : x; }
+
+static int64_t nearest(int64_t numerator, int shift, Ties ties) {
+  const int64_t denominator = (int64_t)1 << shift,
+                low = numerator / denominator - (numerator % denominator < 0);
+  const int64_t below = numerator - low * denominator, above = denominator - below;
+  if (below != above) return low + (below > above);
+  const int goes_up[] = {low < 0, low >= 0, 0, 1, low % 2 != 0, low % 2 == 0};  // in the order of Ties
+  return low + goes_up[ties];
+}
+
+// Products beyond 2^53 are inexact here, but they saturate either way.
+static Expected after_step(Expected before, const Step* step, double x, double y, int integer) {
+  const double c = before.value, roundoff = 0x1p-24, tiny = 0x1p-126;  // a GPU may flush less to zero
+  double value = c, error = before.bound;
+  switch (step->operation) {
+    case STEP_END:
+      break;
+    case STEP_RELU:
+      before.value = fmax(c, 0);
+      return before;
+    case STEP_MIN:
+      value = fmin(c, x);
+      break;
+    case STEP_MAX:
+      value = fmax(c, x);
+      break;
+    case STEP_ADD:
+      value = c + x;
+      break;
+    case STEP_SUB:
+      value = x - c;
+      break;
+    case STEP_SUB_FLIPPED:
+      value = c - x;
+      break;
+    case STEP_MUL:
+      value = c * x;
+      error *= fabs(x);
+      break;
+    case STEP_ADD_ROW_COL_PRODUCTS:
+      value = c + x * y;
+      error += roundoff * fabs(x * y);
+      break;
+    case STEP_LEAKY_RELU:
+      value = c > 0 ? c : x * c;
+      error *= fmax(1, fabs(x));
+      break;
+    case STEP_GELU:  // its slope is at most 1.13; erff is within 2 ulps
+      value = 0.5 * c * erfc(-c / sqrt(2.0));
+      error = 1.13 * error + 6 * roundoff * fabs(c);
+      break;
+    case STEP_SILU:  // its slope is at most 1.1; a fast exp is within 2 + 1.2|c| ulps, a fast division 2
+      value = c / (1 + exp(-c));
+      error = 1.1 * error + 2 * roundoff * (5 + 1.2 * fmax(-c, 0)) * fabs(value) + tiny * fabs(c);
+      break;
+    case STEP_SHIFT_LEFT:
+      value = ldexp(c, (int)x);
+      break;
+    case STEP_ROUNDING_SHIFT_RIGHT:
+      value = (double)nearest((int64_t)c, (int)x, step->ties);
+      break;
+    case STEP_Q_SCALE:
+      value = (double)nearest((int64_t)c * (int64_t)x, 31 + (int)y, step->ties);
+      break;
+  }
+  before.value = integer ? clamped(value, 0x1p31) : value;
+  before.bound = integer ? 0 : error + roundoff * (fabs(value) + error) + tiny;
+  return before;
+}
+
+// `row` counts through all batches.
+static Expected after_epilogue(const Case* test, const Inputs* inputs, Expected sum, size_t row, size_t col) {
+  const size_t places[] = {row % (size_t)test->shape.m, col, row * (size_t)test->shape.n + col};  // by Extent
+  int next = 0;
+  for (const Step* step = test->steps; step->operation != STEP_END; ++step) {
+    double given[2] = {step->constants[0], step->constants[1]};
+    for (int i = 0; i < step->operands; ++i, ++next)
+      given[i] = load(test->operand, inputs->operands[next], places[test->extents[next]]);
+    sum = after_step(sum, step, given[0], given[1], is_integer(test->in));
+  }
+  if (is_integer(test->out)) {
+    sum.value = clamped(sum.value, test->out == I8 ? 0x1p7 : 0x1p31);
+    sum.bound += is_integer(test->in) ? 0 : 0.5;
+  } else if (test->out != F32 || is_integer(test->in)) {
+    const double rounding = ldexp(fabs(sum.value) + sum.bound, -digits_of(test->out));
+    sum.bound += fmax(rounding, test->out == F16 ? 0x1p-25 : 0x1p-134);
+  }
+  return sum;
+}
+
+// The error over its bound. NaN never passes, and a value beyond the type's range is rightly infinite.
+static double error_ratio(Type type, double found, Expected expected) {
+  const double largest = type == F16 ? 65504 : type == BF16 ? 0x1.fep127 : 0x1.fffffep127;
+  if (found == copysign(INFINITY, expected.value) && fabs(expected.value) + expected.bound > largest)
+    return 0;
+  if (found == expected.value) return 0;
+  const double ratio = fabs(found - expected.value) / expected.bound;
+  return isnan(ratio) ? INFINITY : ratio;
+}

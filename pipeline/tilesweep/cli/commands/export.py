@@ -1,0 +1,74 @@
+"""Write a result, or a tune's winners, as C or CUDA that builds without tilesweep."""
+
+import argparse
+import shlex
+import sys
+from pathlib import Path
+
+from tilesweep.config.compose import Composer
+from tilesweep.config.requests import read_job
+from tilesweep.errors import InputError
+from tilesweep.export import configs
+from tilesweep.export.bundle import DEFAULT_NAME, Bundle
+from tilesweep.export.folder import render, require_room, write
+from tilesweep.export.verify import Check, Outcome, verify
+from tilesweep.export.winners import load_winners, replan
+from tilesweep.spec.problem import Problem
+from tilesweep.stages.request import Request
+from tilesweep.tracking.result import Result
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser("tilesweep export", description=__doc__)
+    parser.add_argument("results", metavar="RESULT_JSON_OR_TUNE_FOLDER", type=_path)
+    parser.add_argument("--to", metavar="DIR", type=_path, required=True, help="the folder to write")
+    parser.add_argument(
+        "--name",
+        default=DEFAULT_NAME,
+        help="of the files, and the prefix of the C names (default: %(default)s)",
+    )
+    parser.add_argument("--no-verify", action="store_true", help="neither build nor run what is written")
+    options = parser.parse_args(arguments)
+
+    bundle = Bundle(options.name, tuple(replan(result, _recall) for result in load_winners(options.results)))
+    files = render(bundle)
+    require_room(options.to, bundle, files)
+    for variant in bundle.variants:
+        print(f"{variant.plan.kernel} {variant.plan.problem}: {variant.timing}", flush=True)
+
+    checks = []
+    skipped = Check(Outcome.NOT_RUN, "any build or test, because of --no-verify")
+    for check in [skipped] if options.no_verify else verify(bundle, files):
+        checks.append(check)
+        print(f"{check.outcome:<9}{check.what}", *check.details, sep="\n" + " " * 11, flush=True)
+    if checks[-1].outcome is Outcome.FAILED:
+        print("tilesweep: nothing was written; --no-verify writes the files as they are", file=sys.stderr)
+        return 1
+
+    write(options.to, bundle, files, checks)
+    folder = shlex.quote(str(options.to))
+    option = f"+{configs.GROUP}={configs.option_name(bundle, bundle.variants[0])}"
+    print(f"Wrote {options.to / bundle.source_name}; {bundle.name}.h says how to call it.")
+    print(f"  self-test:  make -C {folder} test")
+    print(f"  run again:  tilesweep --config-dir {folder}/{configs.FOLDER} {option}")
+    return 0
+
+
+def _recall(result: Result, problem: Problem) -> Request:
+    """The problem replaces whatever named it, since a model file may have moved."""
+    kept = [each for each in result.overrides if not each.lstrip("+~").startswith(("problem.", "tune."))]
+    values = {**problem.to_json(), "file": "null", "tensor": "null"}
+    values["epilogue"] = f"[{','.join(map(str, problem.epilogue))}]"
+    try:
+        config = Composer.from_arguments(
+            [*kept, *(f"problem.{key}={x}" for key, x in values.items())]
+        ).compose()
+        return read_job(config, config.hydra).requests[0]
+    except InputError as error:
+        raise InputError(
+            f"the config of the result in {result.folder} cannot be read again: {error}"
+        ) from None
+
+
+def _path(text: str) -> Path:
+    return Path(text).expanduser()

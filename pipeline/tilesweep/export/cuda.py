@@ -1,0 +1,166 @@
+"""CUDA's side of an export: each program in a namespace, and the runtime calls that run a plan."""
+
+import re
+import textwrap
+
+import numpy as np
+
+from tilesweep.export.bundle import Bundle, Variant
+from tilesweep.export.includes import inline_headers, macros_in, split_options
+from tilesweep.export.templates import braces
+from tilesweep.numpy_types import numpy_dtype
+from tilesweep.spec.buffers import Argument, Pointer, Scalar, TensorMapOf
+from tilesweep.spec.plan import Launch, Program
+from tilesweep.stages.build import build_cuda
+
+_SHARED_WITHOUT_OPT_IN = 48 * 1024
+# A plain copy needs only an element's size, but a reducing store adds in the map's type.
+_TYPED_MAPS = ("int32", "int64", "float16", "float32", "float64", "bfloat16")
+# The toolkit's headers read these, so they come before them. Any other macro could break them.
+_TOOLKIT_MACRO = re.compile("NDEBUG|_|CUDA_|CUB_|CCCL_")
+_PROLOGUE = """\
+#if defined(__CUDA_ARCH__) && ({wrong_arch})
+#error "{source} needs nvcc {flags}"
+#endif
+{includes}
+// The kernels' code serves every config, so each config leaves some of it unused.
+#pragma nv_diagnostic push
+#pragma nv_diag_suppress 177, 550
+"""
+
+
+def arch_flags(arch: str) -> list[str]:
+    """-arch=sm_90a would also compile for plain compute_90, which lacks what the `a` stands for."""
+    return [
+        f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}" if arch[-1] == "a" else f"-arch={arch}"
+    ]
+
+
+def entry_name(bundle: Bundle, program: Program, entry: str) -> str:
+    return f"{bundle.scope(program)}::tilesweep_entry{program.entries.index(entry)}"
+
+
+def kernels(bundle: Bundle) -> str:
+    # Their order is kept. One that is missing was a stand-in of NVRTC's, or lay in a branch not taken.
+    before: dict[str, None] = {}
+
+    def hoist(header: str) -> str:
+        before[f"#if __has_include(<{header}>)\n#include <{header}>\n#endif\n"] = None
+        return f"// <{header}> is included above"
+
+    programs = []
+    for program in bundle.programs:
+        defines = []
+        for name, value in split_options(program)[1].items():
+            if _TOOLKIT_MACRO.match(name):
+                before[f"#ifndef {name}\n#define {name} {value}\n#endif\n"] = None
+            else:
+                defines.append(f"#define {name} {value}\n")
+        programs.append(
+            _program(bundle.scope(program), program, "".join(defines) + inline_headers(program, hoist))
+        )
+
+    number = int(re.sub(r"\D", "", bundle.arch))
+    wrong = (
+        f"!defined(__CUDA_ARCH_FEAT_SM{number}_ALL)"
+        if bundle.arch[-1] == "a"
+        else f"__CUDA_ARCH__ < {number}0"
+    )
+    flags = " ".join(arch_flags(bundle.arch))
+    prologue = _PROLOGUE.format(
+        wrong_arch=wrong, source=bundle.source_name, flags=flags, includes="".join(before)
+    )
+    return "\n".join([prologue, *programs, "#pragma nv_diagnostic pop\n"])
+
+
+def templates(bundle: Bundle) -> list[str]:
+    return ["launch_cuda.cuh", *["tensor_map.cuh"] * _uses_maps(bundle)]
+
+
+def headers(bundle: Bundle) -> list[str]:
+    return ["cuda_runtime.h", *["cuda.h"] * _uses_maps(bundle)]
+
+
+def load(bundle: Bundle, variant: Variant) -> list[str]:
+    program = variant.plan.program
+    names = (entry_name(bundle, program, entry) for entry in program.entries)
+    return [f"RETURN_ON_ERROR(load_kernel((const void*){name}));" for name in names]
+
+
+def run(bundle: Bundle, variant: Variant) -> list[str]:
+    cleared = [
+        _checked(f"cudaMemsetAsync({variant.address(spec.name)}, 0, {spec.nbytes}, call->stream)")
+        for spec in variant.plan.buffers
+        if spec.zeroed
+    ]
+    return [*cleared, *(_launch(bundle, variant, launch) for launch in variant.plan.launches)]
+
+
+def _program(scope: str, program: Program, code: str) -> str:
+    # A C symbol would ignore the namespace, and meet its twin from another shape or another export.
+    code = re.sub(r'\bextern\s*"C"(?!\s*__device__[^{;]*;)', 'extern "C++"', code)
+    entries = "".join(
+        f"constexpr auto& tilesweep_entry{i} = {name};\n" for i, name in enumerate(program.entries)
+    )
+    undone = "".join(f"#undef {name}\n" for name in macros_in(code))
+    return f"namespace {scope} {{\n\n{code}\n{entries}\n}}  // namespace {scope}\n{undone}"
+
+
+def _launch(bundle: Bundle, variant: Variant, launch: Launch) -> str:
+    program = variant.plan.program
+    lines = [f"const void* kernel = (const void*){entry_name(bundle, program, launch.entry)};"]
+    # The same for every shape, so that two threads cannot lower it for each other.
+    most = max(
+        other.shared_bytes
+        for each in bundle.variants
+        for other in each.plan.launches
+        if (each.plan.program, other.entry) == (program, launch.entry)
+    )
+    static = build_cuda(variant.plan).resources(launch.entry).static_shared_bytes
+    # The call also binds the context to this thread, which encoding a map needs.
+    if static + launch.shared_bytes > _SHARED_WITHOUT_OPT_IN or _has_maps(launch):
+        lines.append(
+            _checked(f"cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, {most})")
+        )
+    names = [f"arg{place}" for place in range(len(launch.args))]
+    lines += [_argument(variant, name, each) for name, each in zip(names, launch.args, strict=True)]
+    lines.append(f"void* args[] = {braces(*([f'&{name}' for name in names] or ['nullptr']))};")
+    lines.append(f"const dim3 grid{launch.grid}, block{launch.block};")
+    lines.append(
+        _checked(f"cudaLaunchKernel(kernel, grid, block, args, {launch.shared_bytes}, call->stream)")
+    )
+    body = textwrap.indent("\n".join(lines), "  ")
+    return f"{{  // {launch.entry}\n{body}\n}}"
+
+
+def _argument(variant: Variant, name: str, argument: Argument) -> str:
+    if isinstance(argument, Pointer):
+        return f"const void* {name} = {variant.address(argument.buffer)};  // {argument.buffer or 'null'}"
+    if isinstance(argument, Scalar):
+        value = np.dtype(argument.dtype).type(argument.value)
+        if value.dtype.kind in "iu" and abs(argument.value) < 2**63:
+            return f"{argument.dtype}_t {name} = {value};"
+        bits = int.from_bytes(value.tobytes(), "little")
+        return f"uint{8 * value.itemsize}_t {name} = {bits:#x};  // the {argument.dtype} {value}"
+    spec = variant.plan.buffer(argument.buffer)
+    size, sizes = numpy_dtype(spec.dtype).itemsize, argument.shape_over(spec.shape)
+    element = spec.dtype.upper() if spec.dtype in _TYPED_MAPS else f"UINT{8 * size}"
+    swizzle = f"{argument.swizzle}B" if argument.swizzle else "NONE"
+    layout = braces(
+        *(f"CU_TENSOR_MAP_DATA_TYPE_{element}", size, len(sizes), braces(*sizes[::-1])),
+        *(braces(*argument.box[::-1]), f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+    )
+    encoded = f"RETURN_ON_ERROR(encode_map(&{name}, {variant.address(spec.name)},\n    {layout}));"
+    return f"CUtensorMap {name};\n{encoded}"
+
+
+def _has_maps(launch: Launch) -> bool:
+    return any(isinstance(argument, TensorMapOf) for argument in launch.args)
+
+
+def _uses_maps(bundle: Bundle) -> bool:
+    return any(_has_maps(launch) for variant in bundle.variants for launch in variant.plan.launches)
+
+
+def _checked(call: str) -> str:
+    return f"RETURN_ON_ERROR(checked({call}));"

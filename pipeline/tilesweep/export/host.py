@@ -1,0 +1,126 @@
+"""The host's side of an export: its programs in one C file, and the calls that run a plan on the pool."""
+
+import re
+
+from tilesweep.export.bundle import Bundle, Variant
+from tilesweep.export.c_names import defined_names
+from tilesweep.export.includes import macros_in
+from tilesweep.registry.sources import amalgamate
+from tilesweep.spec.buffers import Pointer, Scalar
+from tilesweep.spec.plan import Program
+
+_PROLOGUE = """\
+#ifndef _DEFAULT_SOURCE
+#define _DEFAULT_SOURCE
+#endif
+{includes}
+// The kernels' code serves every config, so each config leaves some of it unused.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wunused-function"
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+#pragma GCC diagnostic ignored "-Wmissing-field-initializers"
+"""
+# Only this code gets the instructions, so the rest can run anywhere and say that the CPU lacks them.
+_WITH_INSTRUCTIONS = """\
+#ifdef __clang__
+#pragma clang attribute push(__attribute__((target("{features}"))), apply_to = function)
+#else
+#pragma GCC push_options
+#pragma GCC target("{options}")
+#endif
+{code}
+#ifdef __clang__
+#pragma clang attribute pop
+#else
+#pragma GCC pop_options
+#endif
+"""
+_INCLUDE = re.compile(r"^#include <.*>\n", re.MULTILINE)
+_PUBLIC_FUNCTION = re.compile(r"^(?=void tilesweep_\w+\()", re.MULTILINE)
+# Every CPU with AVX2 has it, and older compilers cannot ask for it.
+_IMPLIED_FEATURE = "f16c"
+
+
+def kernels(bundle: Bundle) -> str:
+    pool = amalgamate("host/pool.c")
+    sources = [pool, *(program.source for program in bundle.programs)]
+    includes = sorted({line for source in sources for line in _INCLUDE.findall(source)})
+    if not any(_features(program) for program in bundle.programs):
+        includes = [line for line in includes if "intrin" not in line]
+    words = max(len(launch.args) for variant in bundle.variants for launch in variant.plan.launches)
+    return "\n".join(
+        [
+            _PROLOGUE.format(includes="".join(sorted([*includes, "#include <string.h>\n"]))),
+            _private(pool),
+            *(_program(bundle.scope(program), program) for program in bundle.programs),
+            "#pragma GCC diagnostic pop\n",
+            f"enum {{ MOST_WORDS = {words} }};  // among a launch's arguments\n",
+        ]
+    )
+
+
+def templates(bundle: Bundle) -> list[str]:
+    return ["launch_host.h"]
+
+
+def headers(bundle: Bundle) -> list[str]:
+    return []
+
+
+def load(bundle: Bundle, variant: Variant) -> list[str]:
+    threads = max(launch.threads for launch in variant.plan.launches)
+    return [*_cpu_check(bundle, variant), f"start_threads({threads});"]
+
+
+def run(bundle: Bundle, variant: Variant) -> list[str]:
+    plan, statements = variant.plan, _cpu_check(bundle, variant)
+    for spec in (spec for spec in plan.buffers if spec.zeroed):
+        statements.append(f"memset({variant.address(spec.name)}, 0, {spec.nbytes});")
+    lists = list(dict.fromkeys(launch.args for launch in plan.launches))
+    for number, arguments in enumerate(lists):
+        pointers = [
+            f"(intptr_t)({variant.address(each.buffer)})," for each in arguments if isinstance(each, Pointer)
+        ]
+        words = iter(pointers)
+        written = "".join(
+            f" {each.value}," if isinstance(each, Scalar) else f"\n    {next(words)}" for each in arguments
+        )
+        statements.append(f"const i64 arguments{number}[] = {{{written}\n}};")
+    for launch in plan.launches:
+        entry = f"{bundle.scope(plan.program)}_entry{plan.program.entries.index(launch.entry)}"
+        arguments_given = f"arguments{lists.index(launch.args)}, {len(launch.args)}"
+        statements.append(f"run_blocks({entry}, {launch.blocks}, {launch.threads}, {arguments_given});")
+    return statements
+
+
+def _program(scope: str, program: Program) -> str:
+    code = _private(program.source)
+    names = defined_names(code)
+    if features := _features(program):
+        options = ",".join(option.removeprefix("-m") for option in program.options)
+        code = _WITH_INSTRUCTIONS.format(features=",".join(features), options=options, code=code)
+    # Words are copied into the struct, because C does not let one be read as the other.
+    entries = [
+        f"static void {scope}_entry{number}(const void* words, int64_t block, int64_t thread) {{\n"
+        f"  Arguments x;\n  memcpy(&x, words, sizeof x);\n  {entry}(&x, block, thread);\n}}\n"
+        for number, entry in enumerate(program.entries)
+    ]
+    renames = "".join(f"#define {name} {scope}_{name}\n" for name in names)
+    undone = "".join(f"#undef {name}\n" for name in (*names, *macros_in(code)))
+    return "\n".join([f"// ======== {scope} ========\n{renames}", code, *entries, undone])
+
+
+def _private(source: str) -> str:
+    return _PUBLIC_FUNCTION.sub("static ", _INCLUDE.sub("", source))
+
+
+def _features(program: Program) -> list[str]:
+    return [option.removeprefix("-m") for option in program.options if "=" not in option]
+
+
+def _cpu_check(bundle: Bundle, variant: Variant) -> list[str]:
+    return [
+        f'if (!__builtin_cpu_supports("{feature}")) return {bundle.name.upper()}_UNSUPPORTED_DEVICE;'
+        for feature in _features(variant.plan.program)
+        if feature != _IMPLIED_FEATURE
+    ]

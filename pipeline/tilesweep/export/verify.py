@@ -1,0 +1,163 @@
+"""Checking an export's files with whatever this machine has, and saying exactly what that was."""
+
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from pathlib import Path
+
+from tilesweep.compiler import nvcc, nvrtc
+from tilesweep.compiler.binary import CudaBinary, first_error
+from tilesweep.errors import BuildError
+from tilesweep.executors.probe import probe
+from tilesweep.executors.timing import device_lock
+from tilesweep.export import cuda
+from tilesweep.export.building import selftest_command, user_options
+from tilesweep.export.bundle import Bundle, Variant
+from tilesweep.export.selftest import NOT_RUN
+from tilesweep.stages.failure import StageFailure, in_worker
+from tilesweep.stages.request import Checks
+from tilesweep.stages.validate import timeout_for
+from tilesweep.tracking.result import Status
+from tilesweep.validation.cases import within_budget
+from tilesweep.validation.run import check_cases
+
+# Making inputs and the reference takes about a second for this many weights.
+_WEIGHTS_A_SECOND, _LEAST_SECONDS = 2e6, 300
+
+
+class Outcome(StrEnum):
+    PASSED = "passed"
+    FAILED = "failed"
+    NOT_RUN = "not run"
+
+
+@dataclass(frozen=True)
+class Check:
+    outcome: Outcome
+    what: str
+    details: tuple[str, ...] = ()
+
+
+def verify(bundle: Bundle, files: Mapping[str, str]) -> Iterator[Check]:
+    """In a folder of its own, so that nothing but the files can help. It stops at the first failure."""
+    with tempfile.TemporaryDirectory(prefix="tilesweep-export-") as name:
+        for check in _checks(bundle, files, Path(name)):
+            yield check
+            if check.outcome is Outcome.FAILED:
+                return
+
+
+def build_selftest(bundle: Bundle, files: Mapping[str, str], folder: Path) -> Check:
+    for name in (name for name in files if "/" not in name):
+        (folder / name).write_text(files[name], encoding="utf-8")
+    try:
+        command = selftest_command(bundle)
+    except BuildError as missing:
+        return Check(Outcome.NOT_RUN, f"building {bundle.source_name} and its self-test: {missing}")
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace", check=False)
+    log, compiler = done.stdout + done.stderr, Path(command[0]).name
+    if done.returncode != 0:
+        why = next((line for line in log.splitlines() if "undefined reference" in line), first_error(log))
+        return Check(Outcome.FAILED, f"{compiler} does not build {bundle.source_name}", (why or log.strip(),))
+    warnings = tuple(line for line in log.splitlines() if "warning" in line and "Remark" not in line)
+    count = f"{len(warnings) or 'no'} warning{'s' * (len(warnings) != 1)}"
+    return Check(
+        Outcome.PASSED,
+        f"{compiler} built and linked {bundle.source_name} and its self-test: {count}",
+        warnings,
+    )
+
+
+def run_selftest(folder: Path, device: str, seconds: float) -> Check:
+    what = f"the self-test, in a fresh process on {device}"
+    try:
+        done = subprocess.run(
+            [folder / "selftest"], capture_output=True, text=True, timeout=seconds, check=False
+        )
+    except subprocess.TimeoutExpired:
+        return Check(Outcome.FAILED, what, (f"it was still running after {seconds:.0f} s",))
+    except OSError as error:
+        return Check(
+            Outcome.NOT_RUN, what, (f"it does not start: {error.strerror}; TMPDIR must allow execution",)
+        )
+    lines = (done.stdout + done.stderr).splitlines()
+    if done.returncode < 0:
+        lines.append(f"it was killed by signal {-done.returncode}")
+    return Check(
+        {0: Outcome.PASSED, NOT_RUN: Outcome.NOT_RUN}.get(done.returncode, Outcome.FAILED), what, tuple(lines)
+    )
+
+
+def emulate(bundle: Bundle, source: str) -> Check:
+    """The kernels as they stand in the exported source. Launches and packing are tilesweep's own here."""
+    entries = [
+        cuda.entry_name(bundle, program, entry) for program in bundle.programs for entry in program.entries
+    ]
+    if not nvcc.find_nvcc() and any(program.compiler == "nvcc" for program in bundle.programs):
+        return Check(Outcome.NOT_RUN, "the exported kernels on the emulator: there is no nvcc")
+    compiler = nvcc if nvcc.find_nvcc() else nvrtc
+    try:
+        binary = compiler.compile_cuda(
+            source, entries, bundle.arch, user_options(bundle), (), bundle.source_name
+        )
+    except BuildError as error:
+        return Check(Outcome.FAILED, f"{bundle.source_name} does not compile", (str(error),))
+    what = f"the PTX that {binary.compiler} makes of {bundle.source_name}, on the emulator in a fresh process"
+    lines = []
+    for variant in bundle.variants:
+        try:
+            lines.append(_emulate_one(bundle, variant, binary))
+        except StageFailure as failure:
+            outcome = Outcome.NOT_RUN if failure.kind == "unsupported" else Outcome.FAILED
+            return Check(outcome, what, (*lines, f"{variant.plan.problem}: {failure}"))
+    return Check(Outcome.PASSED, what, tuple(lines))
+
+
+def _checks(bundle: Bundle, files: Mapping[str, str], folder: Path) -> Iterator[Check]:
+    yield (built := build_selftest(bundle, files, folder))
+    target = bundle.variants[0].plan.target
+    present = target if bundle.on_host else probe().target
+    if built.outcome is not Outcome.PASSED:
+        ran = Check(Outcome.NOT_RUN, "the self-test: it was not built")
+    elif present is None or present.capability != target.capability:
+        why = "there is no GPU" if present is None else f"the GPU here is {probe().device}"
+        ran = Check(Outcome.NOT_RUN, f"the self-test, and so the launcher and the packing: {why}")
+    else:
+        weights = sum(v.plan.problem.flops / v.plan.problem.m for v in bundle.variants)
+        with device_lock(_lock_name(bundle), exclusive=False):
+            device = "this CPU" if bundle.on_host else str(probe().device)
+            ran = run_selftest(folder, device, _LEAST_SECONDS + weights / _WEIGHTS_A_SECOND)
+    if ran.outcome is Outcome.NOT_RUN and not bundle.on_host:
+        yield emulate(bundle, files[bundle.source_name])
+    yield ran
+
+
+def _lock_name(bundle: Bundle) -> str:
+    """That under which the executors time."""
+    if bundle.on_host:
+        return bundle.variants[0].plan.target.name
+    return in_worker("gpu", _bus_id, timeout=timeout_for("gpu", Checks()))
+
+
+def _bus_id(executor: str) -> str:
+    from tilesweep.executors.gpu import driver
+
+    return driver.describe(0).bus_id
+
+
+def _emulate_one(bundle: Bundle, variant: Variant, binary: CudaBinary) -> str:
+    plan = variant.plan
+    lowered = {
+        entry: binary.lowered[cuda.entry_name(bundle, plan.program, entry)] for entry in plan.program.entries
+    }
+    case = within_budget(variant.kernel, plan)
+    own = replace(binary, lowered=lowered)
+    found = in_worker("emulator", check_cases, [case], own, timeout=timeout_for("emulator", Checks()))
+    if found.failure:
+        raise StageFailure(Status.WRONG, found.failure)
+    shape = case.plan.problem.shape
+    covered = "in full" if shape == plan.problem.shape else f"shrunk to {shape}"
+    covered = f"{len(case.regions)} sample tiles" if case.regions else covered
+    return f"ok: {plan.kernel} {plan.problem}: {covered}; worst error {found.error_ratio:.2f} of its bound"

@@ -1,0 +1,153 @@
+"""The results to export, and the plan that each of them ran."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tilesweep.compiler.includes import header_digests
+from tilesweep.errors import BuildError, InputError, Rejected
+from tilesweep.executors.probe import probe
+from tilesweep.export.bundle import Variant
+from tilesweep.registry.catalog import kernel_named
+from tilesweep.registry.dyn_kernel import DynKernel
+from tilesweep.registry.host.cpu import this_cpu
+from tilesweep.spec.plan import Plan
+from tilesweep.spec.problem import Problem
+from tilesweep.spec.settings import KEY_OF, KEYS, Settings
+from tilesweep.spec.target import DEVICES, Cpu, Target
+from tilesweep.stages.build import build_cuda
+from tilesweep.stages.describe import new_result
+from tilesweep.stages.plan import Placement
+from tilesweep.stages.request import Request
+from tilesweep.tracking.result import FILE_NAME, Result
+
+_TUNE_FILE, _TUNE_FORMAT = "tune.json", 1
+
+# The request that a result's overrides make for this problem. Only Hydra can read them.
+Recall = Callable[[Result, Problem], Request]
+
+
+def load_winners(path: Path) -> list[Result]:
+    """From a result file, a run's folder, a tune's folder or its `tune.json`."""
+    index = path / _TUNE_FILE if path.is_dir() else path
+    if index.name == _TUNE_FILE and index.is_file():
+        return [Result.load(index.parent / file) for file in _winner_files(index)]
+    if path.is_dir() and not (path / FILE_NAME).exists():
+        raise InputError(
+            f"{path} has neither {FILE_NAME} nor {_TUNE_FILE}; of a sweep, name one job's folder"
+        )
+    return [Result.load(path)]
+
+
+def replan(result: Result, recall: Recall) -> Variant:
+    """From the resolved config, so neither a model file nor what `kernel=auto` means today matters."""
+    where = f"the result in {result.folder}"
+    if not result.ok:
+        raise InputError(f"{where} is {result.status}, and only an ok one is exported: {result.reason}")
+    try:
+        problem = Problem.of(
+            **{k: v for k, v in result.config["problem"].items() if k not in ("file", "tensor")}
+        )
+        chosen = {key: _at(result.config, key) for key in KEYS}
+        is_declared = "source" in result.config["kernel"]
+    except (KeyError, TypeError, AttributeError):
+        raise InputError(f"{where} is not of a single product: its config is incomplete") from None
+
+    kernel = recall(result, problem).kernel if is_declared else kernel_named(result.kernel)
+    if kernel is None or not kernel.kernel.parameters().items() <= result.config["kernel"].items():
+        raise InputError(f"the kernel's config has changed since {where} was made; run it again")
+    settings, plan = _same_choices(kernel, problem, _target(result), chosen)
+    if not _has_same_code(result, kernel, plan, recall):
+        raise InputError(
+            f"the source of {result.config['kernel'].get('source', result.kernel)} has changed since {where} "
+            "was made, or the files beside it that would show otherwise are gone; run it again"
+        )
+    return Variant(kernel, plan, settings, result)
+
+
+def _winner_files(index: Path) -> list[str]:
+    try:
+        tune = json.loads(index.read_text(encoding="utf-8-sig"))
+        if tune["format"] != _TUNE_FORMAT:
+            raise InputError(f"{index} has format {tune['format']}, and this tilesweep reads {_TUNE_FORMAT}")
+        files = [winner["result"] for winner in tune["winners"]]
+    except InputError:
+        raise
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{index} is not a tune's record ({type(error).__name__}: {error})") from None
+    if not files or not all(isinstance(file, str) for file in files):
+        raise InputError(f"{index} does not name a winner for every shape; finish the tune first")
+    return files
+
+
+def _at(config: Any, key: str) -> Any:
+    """None for a setting that is newer than the result."""
+    for part in key.split("."):
+        config = (config or {}).get(part)
+    return config
+
+
+def _target(result: Result) -> Target:
+    if result.target == Cpu.platform:
+        return this_cpu()
+    if result.executor == "gpu" and (present := probe().target) and present.name == result.target:
+        return present
+    if result.target not in DEVICES:
+        raise InputError(f"the limits of {result.target} are known only where it is present; export there")
+    return DEVICES[result.target]
+
+
+def _same_choices(
+    kernel: DynKernel, problem: Problem, target: Target, chosen: dict[str, Any]
+) -> tuple[Settings, Plan]:
+    def attempts() -> Iterator[Settings]:
+        yield Settings(chosen)
+        # A kernel that does not split K still reports one slice.
+        yield Settings(chosen) | {KEY_OF["k_slices"]: None}
+
+    refusals = []
+    for settings in attempts():
+        try:
+            plan = kernel.plan(problem, target, settings)
+        except Rejected as refusal:
+            refusals.append(str(refusal))
+        else:
+            if plan.choices.flat() == chosen:
+                return settings, plan
+    why = refusals[0] if refusals else "it now makes other choices"
+    raise InputError(f"the result's config cannot be planned again: {why}")
+
+
+def _has_same_code(result: Result, kernel: DynKernel, plan: Plan, recall: Recall) -> bool:
+    """By the files that the run kept; without them, by the digest of its inputs."""
+    program = plan.program
+
+    def kept(name: str) -> str | None:
+        with contextlib.suppress(OSError, UnicodeError):
+            return Path(result.folder or "", name).read_text(encoding="utf-8")
+        return None
+
+    source = kept(program.filename if isinstance(plan.target, Cpu) else "kernel.cu")
+    if source is not None and source != program.source:
+        return False
+    if source is not None and not header_digests(program.source, program.include_dirs, program.options):
+        return True
+    requests = [Request(plan.problem, kernel)]
+    with contextlib.suppress(InputError):
+        requests.append(recall(result, plan.problem))
+    placement = Placement(plan.target, result.executor)
+    digests = [new_result(request, placement, plan).provenance["inputs_digest"] for request in requests]
+    if result.provenance.get("inputs_digest") in digests:
+        return True
+    with contextlib.suppress(BuildError):  # the digest also covers paths and the device, and PTX does not
+        return (ptx := kept("kernel.ptx")) is not None and _instructions(ptx) == _instructions(
+            build_cuda(plan).ptx
+        )
+    return False
+
+
+def _instructions(ptx: str) -> str:
+    return re.sub(r"^\s*(\.file|\.loc|//).*\n", "", ptx, flags=re.MULTILINE)
