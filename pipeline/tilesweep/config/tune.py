@@ -62,7 +62,7 @@ def read_tune(
 
 def split_space(overrides: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     """The overrides that Hydra composes, and the values listed by the others: `tune.space`, and any sweep."""
-    rest, listed = [], {}
+    rest, listed = list[str](), dict[str, Any]()
     for text in overrides:
         with short_errors():
             override = OverridesParser.create().parse_override(mend(text))

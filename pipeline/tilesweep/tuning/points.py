@@ -32,7 +32,7 @@ class Point:
     chosen: Values = field(compare=False)  # every key resolved, and sizes that follow, for the model to learn
 
     def plainly(self) -> dict[str, Any]:
-        """The values, with the tiling spelt out if `use_larger_tiles` rewrote it, so that it can be varied."""
+        """The values, with a tiling that `use_larger_tiles` rewrote spelt out, so that it can vary."""
         if not any(key in self.values for key in _LARGER):
             return dict(self.values)
         kept = {key: value for key, value in self.values.items() if key not in _LARGER}

@@ -47,7 +47,7 @@ class Space:
         return self._legal(self._base, (self._drawn(self.axes) for _ in range(_DRAWS)))
 
     def near(self, point: Point) -> list[Point]:
-        """Every change of one key, and some of several. Only once for a point, and only in a sampled space."""
+        """Every change of one key, and some of several. Once for a point, and only in a sampled space."""
         if not self.is_sampled or point in self._visited:
             return []
         self._visited.add(point)

@@ -67,7 +67,7 @@ class Outcome:
         return 2 if self.refusals or not all(shape.result for shape in self.shapes) else 0
 
     def token(self) -> dict[str, float]:
-        """The time for one token, tuned and at the start. Empty unless every shape of a model has a winner."""
+        """The time for one token, tuned and at the start. Empty unless each shape of a model has a winner."""
         totals = {}
         for name, attribute in (("token_time_us", "best_us"), ("token_start_time_us", "start_us")):
             times = [getattr(shape.tuned, attribute) for shape in self.shapes]

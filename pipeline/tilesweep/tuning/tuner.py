@@ -20,7 +20,7 @@ from tilesweep.tuning.verdicts import follow_advice
 
 _ADVICE_SHARE = 1 / 2  # of the budget, at most
 _MOST_ADVICE = 12
-_LEADERS = 2  # whose neighbours join the candidates
+_LEADERS, _CLOSE = 2, 1.1  # the neighbours of so many, if this close to the best, join the candidates
 _MOST_IN_A_BATCH = 8
 _HOPELESS = 12  # trials with none that passed; the fault is not in the settings
 _CONTENTION = 1.5  # a trial this much slower than the best, beyond their noise, is no finalist
@@ -111,9 +111,11 @@ class Tuner:
         # The model learns between batches, so it gets many small ones.
         size = min(cores(), _MOST_IN_A_BATCH, max(self._budget // 8, 1)) if guided else 2 * cores()
         while self._may_go_on():
-            for trial, score in trials.scores().items():
+            scores = trials.scores()
+            for trial, score in scores.items():
                 search.tell(trial.point.chosen, score)
-            for leader in trials.ranked()[:_LEADERS] if guided else ():
+            leaders = trials.ranked()[:_LEADERS] if guided else []
+            for leader in (each for each in leaders if scores[each] <= _CLOSE * scores[leaders[0]]):
                 offer(space.near(leader.point))
             if space.is_sampled and search.remaining < size:
                 offer(space.points())
