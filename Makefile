@@ -30,8 +30,11 @@ test-slow: setup
 test-oracles: .venv/.oracles
 	$(PYTEST) -m oracle
 
+# Slurm listens on every interface, so it gets a network that has only loopback.
+# It resolves no name, not even localhost, on a host whose only address is 127.0.0.1.
 test-slurm: setup
-	TILESWEEP_TEST_SLURM=1 $(BIN)/pytest -m slurm
+	unshare --net --uts sh -c 'hostname localhost && ip link set lo up && ip address add 127.0.0.2/8 dev lo && \
+		TILESWEEP_TEST_SLURM=1 $(BIN)/pytest -m slurm'
 
 C_SOURCES = $(shell find kernels examples -name '*.cu' -o -name '*.cuh' -o -name '*.c' -o -name '*.h')
 

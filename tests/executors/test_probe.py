@@ -51,6 +51,15 @@ def test_each_cause_has_its_own_reason(options, reason):
     assert reason in found.reason
 
 
+@pytest.mark.parametrize(("cupy", "reason"), [(12, ""), (13, "CuPy is for CUDA 13, and NVRTC for 12")])
+def test_a_cuda_12_driver_serves_an_install_that_is_all_cuda_12(monkeypatch, cupy, reason):
+    monkeypatch.setattr(probing.toolkit, "major", lambda: 12)
+    monkeypatch.setattr(probing.toolkit, "cupy_majors", lambda: [cupy])
+    with fake_gpu(driver=12020):
+        found = probing._inspect()
+    assert (found.reason, found.target is None) == (reason, bool(reason))
+
+
 def test_with_no_driver_nothing_heavy_is_loaded_or_started():
     script = """
 import sys

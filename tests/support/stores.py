@@ -2,14 +2,20 @@
 
 import contextlib
 import http.client
+import os
+import signal
 import socket
 import sqlite3
+import subprocess
+import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import unquote, urlparse
 
 import psutil
+
+from tilesweep.tracking.destination import mlflow_environment
 
 
 def runs_in(file, kind="config"):
@@ -51,6 +57,20 @@ def is_healthy(port):
         link.request("GET", "/health")
         return link.getresponse().status == 200
     return False
+
+
+@contextlib.contextmanager
+def mlflow_server(folder, port):
+    """A real one on loopback, with its store at `folder/mlflow.db`."""
+    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port)]
+    command += ["--workers", "1", "--backend-store-uri", f"sqlite:///{folder}/mlflow.db"]
+    environment = {**mlflow_environment(), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    with subprocess.Popen(command, cwd=folder, env=environment, start_new_session=True) as server:
+        try:
+            wait_for(lambda: is_healthy(port))
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            os.killpg(server.pid, signal.SIGKILL)
 
 
 def is_alive(process):

@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import shutil
-import signal
 import socket
 import sqlite3
 import subprocess
@@ -17,11 +16,10 @@ import pytest
 
 import support.results
 from support.results import made_up
-from support.stores import free_port, is_alive, is_healthy, runs_in, wait_for
+from support.stores import free_port, is_alive, mlflow_server, runs_in, wait_for
 from tilesweep.tracking import courier as courier_module
 from tilesweep.tracking import outbox
 from tilesweep.tracking.courier import courier
-from tilesweep.tracking.destination import mlflow_environment
 from tilesweep.tracking.result import Result, load_results
 from tilesweep.tracking.tracker import Tracker
 
@@ -215,16 +213,9 @@ def test_a_server_that_comes_up_late_gets_every_result_once(tmp_path):
     assert [tracker.record(result, sweep) for result in results] == [None] * 3
     assert tracker.close_sweep(sweep, results) is None
 
-    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", str(port)]
-    command += ["--workers", "1", "--backend-store-uri", f"sqlite:///{tmp_path}/mlflow.db"]
-    environment = {**mlflow_environment(), "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    with subprocess.Popen(command, cwd=tmp_path, env=environment, start_new_session=True) as server:
-        try:
-            wait_for(lambda: is_healthy(port))
-            assert (tracker.catch_up(), tracker.catch_up(), tracker.problem) == (3, 0, None)
-            assert tracker.record(made_up(folder=output / "alone"))
-        finally:
-            os.killpg(server.pid, signal.SIGKILL)
+    with mlflow_server(tmp_path, port):
+        assert (tracker.catch_up(), tracker.catch_up(), tracker.problem) == (3, 0, None)
+        assert tracker.record(made_up(folder=output / "alone"))
     assert (states(tmp_path), states(tmp_path, "sweep")) == (["FINISHED"] * 4, ["FINISHED"])
     assert len(list((tmp_path / "mlartifacts").rglob("kernel.ptx"))) == 4
     assert not (output / "mlflow.db").exists()
