@@ -44,7 +44,8 @@ const char* exported_status_text(exported_status status);
 exported_status exported_shape_at(int number, exported_shape* shape);
 
 #ifdef FOR_CUDA
-// Optional, once on each device: loads the kernels, which CUDA would otherwise do in the first launch.
+// Optional, once on each device: loads the kernels, which CUDA would otherwise do in the first launch, and
+// checks that they were built for it.
 #else
 // Optional, once: starts the threads, which the first launch would otherwise do.
 #endif  // FOR_CUDA

@@ -47,7 +47,7 @@ const char* exported_status_text(exported_status status) {
     case EXPORTED_SMALL_WORKSPACE:
       return "the workspace is smaller than exported_workspace_bytes asks for";
     case EXPORTED_UNSUPPORTED_DEVICE:
-      return "this device lacks instructions that the kernel was built for";
+      return "this device, or the architecture that it was built for, lacks what the kernel needs";
     case EXPORTED_CUDA_ERROR:
       return "a CUDA call failed; cudaGetLastError has the cause if it was the runtime's";
   }

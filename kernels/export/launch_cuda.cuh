@@ -8,8 +8,9 @@ static exported_status checked(cudaError_t error) {
   return error == cudaSuccess ? EXPORTED_OK : EXPORTED_CUDA_ERROR;
 }
 
-// Asking about a kernel makes CUDA load it.
-static exported_status load_kernel(const void* kernel) {
+// Asking about a kernel makes CUDA load it. Built for another architecture, it may take too few threads.
+static exported_status load_kernel(const void* kernel, int threads) {
   cudaFuncAttributes attributes;
-  return checked(cudaFuncGetAttributes(&attributes, kernel));
+  RETURN_ON_ERROR(checked(cudaFuncGetAttributes(&attributes, kernel)));
+  return attributes.maxThreadsPerBlock < threads ? EXPORTED_UNSUPPORTED_DEVICE : EXPORTED_OK;
 }

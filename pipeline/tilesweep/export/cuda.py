@@ -19,21 +19,28 @@ _TYPED_MAPS = ("int32", "int64", "float16", "float32", "float64", "bfloat16")
 # The toolkit's headers read these, so they come before them. Any other macro could break them.
 _TOOLKIT_MACRO = re.compile("NDEBUG|_|CUDA_|CUB_|CCCL_")
 _PROLOGUE = """\
-#if defined(__CUDA_ARCH__) && ({wrong_arch})
-#error "{source} needs nvcc {flags}"
-#endif
-{includes}
 // The kernels' code serves every config, so each config leaves some of it unused.
 #pragma nv_diagnostic push
 #pragma nv_diag_suppress 177, 550
 """
+_GENERATED_ENTRY = re.compile(r'^extern "C" __global__ void [^\n]* (\w+\(\n[^{]*)\{\n.*?^\}\n', re.M | re.S)
+# -arch=sm_90a also compiles for plain compute_90. There an entry takes one thread, so that no launch starts it.
+_ONLY_ON_ITS_ARCH = """\
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ != {number}0
+#error "this file needs nvcc -arch=sm_{number}a"
+#elif defined(__CUDA_ARCH__) && !defined(__CUDA_ARCH_FEAT_SM{number}_ALL)
+extern "C" __global__ void __launch_bounds__(1) {signature}{{
+  __trap();
+}}
+#else
+{entry}#endif
+"""
 
 
 def arch_flags(arch: str) -> list[str]:
-    """-arch=sm_90a would also compile for plain compute_90, which lacks what the `a` stands for."""
-    return [
-        f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}" if arch[-1] == "a" else f"-arch={arch}"
-    ]
+    """For sm_90a, -arch would compile everything twice."""
+    virtual = arch.replace("sm", "compute")
+    return [f"-gencode=arch={virtual},code={arch}" if arch.endswith("a") else f"-arch={arch}"]
 
 
 def entry_name(bundle: Bundle, program: Program, entry: str) -> str:
@@ -42,35 +49,26 @@ def entry_name(bundle: Bundle, program: Program, entry: str) -> str:
 
 def kernels(bundle: Bundle) -> str:
     # Their order is kept. One that is missing was a stand-in of NVRTC's, or lay in a branch not taken.
-    before: dict[str, None] = {}
+    includes: dict[str, None] = {}
+    macros: dict[str, None] = {}
 
     def hoist(header: str) -> str:
-        before[f"#if __has_include(<{header}>)\n#include <{header}>\n#endif\n"] = None
+        includes[f"#if __has_include(<{header}>)\n#include <{header}>\n#endif\n"] = None
         return f"// <{header}> is included above"
 
     programs = []
+    declared = {variant.plan.program for variant in bundle.variants if variant.declaration}
     for program in bundle.programs:
-        defines = []
-        for name, value in split_options(program)[1].items():
+        code = inline_headers(program, hoist)
+        if program.arch.endswith("a") and program not in declared:
+            code = _only_on_its_arch(code, program.arch)
+        for name, value in reversed(split_options(program)[1].items()):
             if _TOOLKIT_MACRO.match(name):
-                before[f"#ifndef {name}\n#define {name} {value}\n#endif\n"] = None
+                macros[f"#ifndef {name}\n#define {name} {value}\n#endif\n"] = None
             else:
-                defines.append(f"#define {name} {value}\n")
-        programs.append(
-            _program(bundle.scope(program), program, "".join(defines) + inline_headers(program, hoist))
-        )
-
-    number = int(re.sub(r"\D", "", bundle.arch))
-    wrong = (
-        f"!defined(__CUDA_ARCH_FEAT_SM{number}_ALL)"
-        if bundle.arch[-1] == "a"
-        else f"__CUDA_ARCH__ < {number}0"
-    )
-    flags = " ".join(arch_flags(bundle.arch))
-    prologue = _PROLOGUE.format(
-        wrong_arch=wrong, source=bundle.source_name, flags=flags, includes="".join(before)
-    )
-    return "\n".join([prologue, *programs, "#pragma nv_diagnostic pop\n"])
+                code = f"#define {name} {value}\n{code}"
+        programs.append(_program(bundle.scope(program), program, code))
+    return "\n".join([*macros, *includes, _PROLOGUE, *programs, "#pragma nv_diagnostic pop\n"])
 
 
 def templates(bundle: Bundle) -> list[str]:
@@ -83,8 +81,10 @@ def headers(bundle: Bundle) -> list[str]:
 
 def load(bundle: Bundle, variant: Variant) -> list[str]:
     program = variant.plan.program
-    names = (entry_name(bundle, program, entry) for entry in program.entries)
-    return [f"RETURN_ON_ERROR(load_kernel((const void*){name}));" for name in names]
+    return [
+        f"RETURN_ON_ERROR(load_kernel((const void*){entry_name(bundle, program, each.entry)}, {each.threads}));"
+        for each in variant.plan.launches
+    ]
 
 
 def run(bundle: Bundle, variant: Variant) -> list[str]:
@@ -94,6 +94,13 @@ def run(bundle: Bundle, variant: Variant) -> list[str]:
         if spec.zeroed
     ]
     return [*cleared, *(_launch(bundle, variant, launch) for launch in variant.plan.launches)]
+
+
+def _only_on_its_arch(code: str, arch: str) -> str:
+    number = re.sub(r"\D", "", arch)
+    return _GENERATED_ENTRY.sub(
+        lambda found: _ONLY_ON_ITS_ARCH.format(number=number, signature=found[1], entry=found[0]), code
+    )
 
 
 def _program(scope: str, program: Program, code: str) -> str:

@@ -1,0 +1,177 @@
+"""CUDA exports. Those built with nvcc run their self-test, launcher and all, on the stand-in runtime."""
+
+import pytest
+
+import tilesweep
+from support import custom
+from support.exports import build, call, edit, selftest_on_emulator, variant, written
+from tilesweep.cli.main import main
+from tilesweep.compiler import nvcc
+from tilesweep.executors.probe import probe
+from tilesweep.export.bundle import Bundle
+from tilesweep.export.selftest import NOT_RUN
+from tilesweep.export.source import source
+from tilesweep.export.verify import Outcome, emulate
+from tilesweep.registry.catalog import all_kernels
+from tilesweep.registry.custom import custom_kernel
+from tilesweep.spec.buffers import TensorMapOf
+from tilesweep.spec.target import DEVICES
+
+SPLIT = {"decisions.enable_split_k.k_slices": 2}
+CLUSTER = {"schedule.cluster_m": 2, "schedule.persistent": True, "tiling.tile_size.n": 64}
+REQUANTISE = ["bias", {"q_scale": [1518500250, 7, "even"]}, {"rounding_shift_right": [1, "away"]}, "relu"]
+
+# Two launches over a cleared workspace, with a header, a template, a struct of its own and typed scalars.
+HEADER = """\
+#pragma once
+#include <cstdint>
+struct Plain { __device__ static float of(float x) { return x; } };
+"""
+ATOMIC = """\
+#include "plain.cuh"
+#include "plain.cuh"
+template <int kSide, class Step>
+__global__ void add_up(const float* a, const float* b, float* sums, int m, int n, int64_t k) {
+  const int row = blockIdx.y * kSide + threadIdx.y, col = blockIdx.x * kSide + threadIdx.x;
+  if (row >= m || col >= n) return;
+  float sum = 0;
+  for (int i = blockIdx.z; i < k; i += 2) sum += a[row * k + i] * b[col * k + i];
+  atomicAdd(sums + row * n + col, Step::of(sum) * SCALE);
+}
+extern "C" __global__ void finish(const float* sums, const float* unused, float* out, float scale) {
+  if (!unused) out[blockIdx.x] = sums[blockIdx.x] * scale;
+}
+"""
+ATOMIC_CONFIG = {
+    "defines": {"SIDE": 8, "SCALE": 4},
+    "launches": [
+        {
+            "entry": "add_up<SIDE, Plain>",
+            "grid": ["ceil_div(n, SIDE)", "ceil_div(m, SIDE)", 2],
+            "block": ["SIDE", "SIDE"],
+            "args": [
+                "a",
+                "b",
+                {"workspace": "4 * m * n", "zero": True, "name": "sums"},
+                "m",
+                "n",
+                {"i64": "k"},
+            ],
+        },
+        {"entry": "finish", "grid": "m * n", "block": 1, "args": ["sums", None, "out", {"f32": "1 / SCALE"}]},
+    ],
+}
+
+
+def atomic_kernel(folder, **defines):
+    (folder / "plain.cuh").write_text(HEADER)
+    (folder / "atomic.cu").write_text(ATOMIC)
+    config = {**ATOMIC_CONFIG, "source": "atomic.cu", "defines": ATOMIC_CONFIG["defines"] | defines}
+    return custom_kernel(config, lambda _: folder)
+
+
+def dense_variants():
+    return [
+        variant("wgmma", (136, 72, 136), CLUSTER, dtype="bf16", epilogue=["bias", "gelu"]),
+        variant("wgmma", (40, 48, 200, 2), SPLIT, b_layout="kn", epilogue=["residual"]),
+        variant("mma", (20, 24, 48), dtype="i8", out_dtype="i8", epilogue=REQUANTISE),
+        variant("simt", (9, 11, 40, 2), SPLIT, dtype="f32", epilogue=["add_row_col_products", "silu"]),
+    ]
+
+
+def quantised_variants():
+    a100 = DEVICES["a100"]
+    return [
+        variant("mma", (17, 24, 256), target=a100, weights="q4_k"),
+        variant("gemv", (2, 7, 512, 2), target=a100, weights="q4_k", epilogue=[{"add": "per_row"}]),
+        variant("gemv", (2, 7, 512, 2), target=a100, dtype="bf16", weights="q8_0"),
+        variant("gemv_stored", (1, 9, 96), target=a100, dtype="f32", weights="q8_0"),
+    ]
+
+
+def test_the_cases_cover_every_cuda_kernel_and_every_part_of_a_launch():
+    plans = [each.plan for each in (*dense_variants(), *quantised_variants())]
+    assert {plan.kernel for plan in plans} == {k.name for k in all_kernels() if k.kernel.platform == "cuda"}
+    launches = [launch for plan in plans for launch in plan.launches]
+    assert any(isinstance(each, TensorMapOf) for launch in launches for each in launch.args)
+    assert any(launch.shared_bytes > 48 * 1024 for launch in launches)
+    assert any("__cluster_dims__" in plan.program.source for plan in plans)
+    assert any(plan.precision.int8_activations for plan in plans)
+
+
+@pytest.mark.oracle
+@pytest.mark.parametrize("variants", [dense_variants, quantised_variants])
+def test_built_in_kernels_pass_their_self_test_in_a_fresh_process(tmp_path, variants):
+    done = selftest_on_emulator(tmp_path, written(tmp_path, *variants()))
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("ok: ") == 4
+
+
+@pytest.mark.oracle
+def test_a_users_kernel_passes_and_fails_once_its_workspace_is_not_cleared(tmp_path):
+    shapes = {8: (9, 10, 12), 4: (5, 6, 7)}
+    variants = [variant(atomic_kernel(tmp_path, SIDE=side), shapes[side], dtype="f32") for side in shapes]
+    bundle = written(folder := tmp_path / "export", *variants, name="mine")
+    (tmp_path / "plain.cuh").unlink()
+    done = selftest_on_emulator(folder, bundle)
+    assert done.returncode == 0 and done.stdout.count("ok: ") == 2, done.stdout + done.stderr
+
+    edit(
+        folder / "mine.cu",
+        "cudaMemsetAsync(call->workspace, 0, 120,",
+        "cudaMemsetAsync(call->workspace, 0, 116,",
+    )
+    done = selftest_on_emulator(folder, bundle)
+    assert done.returncode == 1 and "out[0][4][5] is" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.oracle
+def test_the_command_builds_with_nvcc_and_the_makefile_links_the_real_runtime(tmp_path, capsys):
+    result = custom.run_kernel(tmp_path, custom.NAIVE.replace("BODY", custom.STORE))
+    assert main(["export", str(result.folder), "--to", str(folder := tmp_path / "export")]) == 0
+    assert "nvcc built and linked matmul.cu and its self-test: no warnings" in capsys.readouterr().out
+
+    build(folder, "make", "--silent", "--no-print-directory", f"NVCC={nvcc.find_nvcc()}")
+    done = call(folder, "./selftest")
+    if probe().target is None:  # a test that could not run must not look like a pass
+        assert (done.returncode, done.stdout[:15]) == (NOT_RUN, "NOT RUN: no GPU")
+
+
+@pytest.mark.oracle
+def test_hopper_code_builds_with_the_usual_flag_and_never_runs_without_its_instructions(tmp_path):
+    bundle = written(tmp_path, variant("wgmma", (8, 8, 64)))
+    build(tmp_path, nvcc.find_nvcc(), "-arch=sm_90a", "-c", "matmul.cu")
+    older = call(tmp_path, nvcc.find_nvcc(), "-arch=sm_80", "-c", "matmul.cu")
+    assert older.returncode and "needs nvcc -arch=sm_90a" in older.stderr
+    done = selftest_on_emulator(tmp_path, bundle, arch="sm_90")
+    assert done.returncode == NOT_RUN and "lacks what the kernel needs" in done.stdout, done.stdout
+
+
+def test_with_no_nvcc_the_exported_kernels_still_run_on_the_emulator(tmp_path, monkeypatch):
+    monkeypatch.setattr(nvcc, "find_nvcc", lambda: None)
+    variants = (
+        variant("simt", (5, 6, 16), dtype="f32"),
+        variant(atomic_kernel(tmp_path), (3, 4, 5), dtype="f32"),
+    )
+    text = source(bundle := Bundle("matmul", variants))
+    check = emulate(bundle, text)
+    assert (check.outcome, len(check.details)) == (Outcome.PASSED, 2) and "NVRTC" in check.what
+
+    check = emulate(bundle, text.replace("#define SCALE 4", "#define SCALE 5"))
+    assert check.outcome is Outcome.FAILED and "elements are wrong" in check.details[-1]
+
+
+@pytest.mark.slow
+def test_a_users_kernel_runs_again_from_the_exports_config_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(nvcc, "find_nvcc", lambda: None)
+    home, folder = tmp_path / "home", tmp_path / "export"
+    (home / "kernel").mkdir(parents=True)
+    (home / "kernel" / "plain.cuh").write_text(HEADER)
+    first = custom.run_kernel(home, ATOMIC, "problem.m=8", "kernel.defines.SIDE=4", **ATOMIC_CONFIG)
+    assert main(["export", str(first.folder), "--to", str(folder)]) == 0
+
+    home.rename(tmp_path / "moved")
+    places = [f"--config-dir={folder / 'conf'}", f"output_dir={tmp_path / 'again'}", "tracking.enabled=false"]
+    again = tilesweep.run([*places, "+export=matmul"])
+    assert again.ok, again.reason
+    assert again.config == first.config | {"kernel": first.config["kernel"] | {"source": "matmul.cu"}}
