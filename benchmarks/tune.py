@@ -81,15 +81,21 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the tunes' folders here")
     options = parser.parse_args(arguments)
     start, space = start_and_space(options.size)
-    common = [*start, *space, "benchmark.cache=hot", "benchmark.seconds=0.2"]
+    common = [*start, *space, "benchmark.cache=hot", "benchmark.baseline=false"]
 
     with tempfile.TemporaryDirectory() as scratch:
         root = (options.keep or Path(scratch)).resolve()
         grid = tune(
-            root / "grid", *common, "tune.strategy=grid", "benchmark.baseline=false", "tune.finalists=20"
+            root / "grid", *common, "tune.strategy=grid", "benchmark.seconds=0.15", "tune.finalists=20"
         )
         tunes = [
-            tune(root / f"seed-{seed}", *common, f"tune.budget={BUDGET}", f"tune.seed={seed}")
+            tune(
+                root / f"seed-{seed}",
+                *common,
+                f"tune.budget={BUDGET}",
+                f"tune.seed={seed}",
+                "benchmark.seconds=0.3",
+            )
             for seed in range(options.seeds)
         ]
     if grid["evaluations"] < LEAST_CONFIGS:

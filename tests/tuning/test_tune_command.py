@@ -184,7 +184,7 @@ def test_with_no_gpu_advice_is_judged_by_prediction_and_all_goes_to_mlflow(tmp_p
     shortlist = [
         shlex.split(line, comments=True) for line in (folder / "shortlist.txt").read_text().splitlines()
     ]
-    assert [line for line in shortlist if line][0] == ["tilesweep", *winner.overrides, "executor=gpu"]
+    assert next(filter(None, shortlist)) == ["tilesweep", *winner.overrides, "executor=gpu"]
 
     (parent,), children = (runs_in(tmp_path / "outputs/mlflow.db", kind) for kind in ("sweep", "config"))
     assert [run.tags["mlflow.parentRunId"] for run in children] == [parent.id] * 2

@@ -126,6 +126,19 @@ def test_noisy_trials_still_lead_to_the_best(tune):
     assert tuned.best_us == 100
 
 
+def test_a_disturbed_heat_is_run_again_and_placed_by_its_lower_quartiles(tune, monkeypatch):
+    tuned, heats = tune(space=SMALL_SPACE), []
+
+    def race(request, executor, plans, baseline):
+        heats.append(plans)
+        upset = [{"time_us": 1000 - bowl(plan), "time_q1_us": bowl(plan), "noise": 0.4} for plan in plans]
+        return [Measurement({f"measured.{key}": x for key, x in each.items()}) for each in upset]
+
+    monkeypatch.setattr(finals, "race", race)
+    placed = finals.Finals(tuned.planner, "gpu").knock_out(tuned.finalists[3::-1])
+    assert next(iter(placed)) is tuned.winner and len(heats) == 2
+
+
 def test_a_finalist_that_fails_when_timed_again_cannot_win(tune):
     def again(plan):
         if bowl(plan) == 140:

@@ -68,11 +68,11 @@ def _run(bench: Bench) -> None:
         predictions = [bench.on_cpu(emulate, config, bench.target) for config in configs]
         pairs = _tune(bench, tune)
     pairs += _sample(bench, entries, predictions, method)
-    if len(pairs) >= _FEWEST_RANKED and not bench.tiny:
+    if len(pairs) >= _FEWEST_RANKED:
         found = agreement(pairs)
         bench.record.add("predicted rank against measured rank", status="ok", **found)
         bench.record.summarise(
-            "over {configs} configs: Spearman {spearman:.2f}, Kendall {kendall:.2f}; the predicted best takes "
+            "{configs} configs: Spearman {spearman:.2f}, Kendall {kendall:.2f}; the predicted best takes "
             "{regret:.2f}x the best time; predictions are off by {error:.2f}x (median)".format(**found)
         )
 
@@ -92,7 +92,7 @@ def _tune(bench: Bench, tune: Tune) -> list[Pair]:
         )
         confirmed = sum(each["verdict"] == "confirmed" for each in tuned.verdicts)
         bench.record.summarise(
-            f"{len(tuned.trials)} trials: {tuned.start_us or 0:.4g} to {tuned.best_us:.4g} us {outcome.basis}; "
+            f"from {tuned.start_us or 0:.4g} to {tuned.best_us:.4g} us {outcome.basis}; "
             f"{confirmed} of {len(tuned.verdicts)} decisions confirmed"
         )
     return _pairs([trial.metrics for trial in outcome.trials if trial.ok])

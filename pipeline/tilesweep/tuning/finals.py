@@ -1,6 +1,6 @@
 """Finals: the leading trials timed again, in turns, so that a lucky sample cannot win."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tilesweep.executors.base import Measurement
 from tilesweep.stages.failure import StageFailure
@@ -10,6 +10,7 @@ from tilesweep.tuning.trials import Trial
 
 _LANES = 5  # each holds twice the cache in buffers
 _ADVANCING = 2
+_DISTURBED = 0.03  # a heat with more noise is run once more, and the quieter one counts
 
 
 class Finals:
@@ -25,6 +26,9 @@ class Finals:
         plans = [self._planner.plan(trial.point.values) for trial in entered]
         try:
             measurements = race(self._planner.request, self._executor, plans, baseline)
+            if _noise(measurements) > _DISTURBED:
+                again = race(self._planner.request, self._executor, plans, baseline)
+                measurements = min(measurements, again, key=_noise)
         except StageFailure as failure:
             if len(entered) == 1:
                 self.disqualified[entered[0]] = failure
@@ -42,13 +46,24 @@ class Finals:
         field = list(trials)
         while len(field) > _LANES:
             count = -(-len(field) // _LANES)
-            heats = [list(self.heat(field[first::count])) for first in range(count)]
+            heats = [list(self._placed(field[first::count])) for first in range(count)]
             field = [heat[place] for place in range(_ADVANCING) for heat in heats if place < len(heat)]
-        return self.heat(field)
+        return self._placed(field)
+
+    def _placed(self, trials: Sequence[Trial]) -> dict[Trial, Measurement]:
+        """Where other work has upset the medians, the lower quartiles still tell the order."""
+        times = self.heat(trials)
+        if _noise(times.values()) <= _DISTURBED:
+            return times
+        return dict(sorted(times.items(), key=lambda pair: pair[1].metrics["measured.time_q1_us"]))
 
 
 def time_of(measurement: Measurement) -> float:
     return measurement.metrics["measured.time_us"]
+
+
+def _noise(measurements: Iterable[Measurement]) -> float:
+    return max((each.metrics["measured.noise"] for each in measurements), default=0)
 
 
 def gain_of(before: Measurement, after: Measurement) -> tuple[float, float]:

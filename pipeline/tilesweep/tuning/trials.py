@@ -2,8 +2,6 @@
 
 import contextlib
 import math
-import statistics
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,7 +16,6 @@ from tilesweep.tracking.result import Result
 from tilesweep.tuning.points import Planner, Point, cores
 
 _NOTE = ".point.json"
-_FEWEST_BASELINES = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,26 +65,14 @@ class Trials:
                 self.run(point)
 
     def scores(self) -> dict[Trial, float]:
-        """A time for each trial that passed, to steer by; infinite for the rest.
+        """A time to steer by, or infinity for a failure. Noise only adds, so it is the lower quartile."""
 
-        Noise only ever adds time. So a score is the lower quartile, or less if the baseline that took turns
-        with the trial shows that the machine was slow just then. Finals weed out the flattered.
-        """
-        baselines = defaultdict(list)
-        for trial in self._done.values():
-            if peer := trial.result.metrics.get("measured.baseline_time_us"):
-                baselines[_peer(trial)].append(peer)
-        usual = {key: statistics.median(x) for key, x in baselines.items() if len(x) >= _FEWEST_BASELINES}
-
-        def score(trial: Trial) -> float:
-            time_us, metrics = trial.result.time_us, trial.result.metrics
-            if not trial.result.ok or time_us is None:
+        def score(result: Result) -> float:
+            if not result.ok or result.time_us is None:
                 return math.inf
-            peer = metrics.get("measured.baseline_time_us")
-            calm = usual.get(_peer(trial), peer) / peer if peer else 1
-            return min(metrics.get("measured.time_q1_us", time_us), time_us * calm)
+            return result.metrics.get("measured.time_q1_us", result.time_us)
 
-        return {trial: score(trial) for trial in self._done.values()}
+        return {trial: score(trial.result) for trial in self._done.values()}
 
     def ranked(self) -> list[Trial]:
         """Those that passed, best first; of equals, the earliest."""
@@ -107,10 +92,6 @@ def build_all(plans: Iterable[Plan]) -> None:
         list(pool.map(attempt, {plan.program: plan for plan in plans}.values()))
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _peer(trial: Trial) -> tuple[str | None, int | None]:
-    return trial.result.conditions.get("baseline"), trial.point.chosen["schedule.threads"]
 
 
 def _number(folder: Path) -> int:
