@@ -24,6 +24,7 @@ _NOT_ON_THE_HOST: dict[type[OptimizationHint], str] = {
     hints.CacheTensor: "a CPU offers no cache policy",
     hints.Prefetch: "a CPU's L2 belongs to one core, and no core is free to fill it",
 }
+_MOST_PLACE_BYTES = 2**32  # the largest tensor there can be
 Wave = list[int]  # the keys of units that run side by side
 
 
@@ -301,4 +302,6 @@ class Arrangement:
             raise Rejected(f"the buffer of {name} already has a place")
         if size < buffer.nbytes:
             raise Rejected(f"{name} needs {buffer.nbytes} bytes, not {size}")
+        if size > _MOST_PLACE_BYTES:
+            raise Rejected(f"a place in the arena has at most {_MOST_PLACE_BYTES} bytes, not {size}")
         self.arena[buffer.name] = size

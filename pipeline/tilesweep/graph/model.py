@@ -90,7 +90,7 @@ class Graph:
         return sum(tensor.nbytes for tensor in self.tensors if tensor.kind is not Kind.VALUE)
 
     def step(self, index: int, carried: int) -> tuple[Step, tuple[int, ...]]:
-        """An element-wise node as a fused step on its input `carried`, with the tensors that the step reads."""
+        """An element-wise node as a fused step on its input `carried`, with the tensors that it reads."""
         node = self.nodes[index]
         is_first = node.inputs[0] == carried
         others = node.inputs[1:] if is_first else node.inputs[:1]

@@ -154,9 +154,9 @@ def _declared(config: Mapping[str, Any], dtype: Any, cwd: Path, fixed: Collectio
         if model and entry.get("source"):
             names = [str(each).replace("{layer}", str(layer)) for each in as_list(entry["source"])]
             sources[name] = found = model.find(names)
-            for axis, size in zip(as_list(entry.get("shape")), found.shape, strict=False):
+            for axis, length in zip(as_list(entry.get("shape")), found.shape, strict=False):
                 if isinstance(axis, str) and axis not in settled:
-                    sizes[axis] = size
+                    sizes[axis] = length
                     settled.add(axis)
             if (shape := _shape(entry, key, sizes)) != found.shape:
                 raise InputError(f"{key} has shape {list(shape)}, but {found.name} is {list(found.shape)}")
@@ -268,6 +268,7 @@ def _result_shape(node: Node, inputs: Sequence[Tensor]) -> tuple[int, ...]:
         require(last.kind is Kind.WEIGHT and len(last.shape) == 2, "the second must be a matrix parameter")
         require(last.shape[1] == cols, f"shape mismatch: the weights must be [n, {cols}]")
         require(last.format is not WeightFormat.DENSE or last.dtype is first.dtype, "their types differ")
+        require(rows * last.shape[0] <= MAX_SIZE, f"the result would have over {MAX_SIZE} elements")
         return rows, last.shape[0]
     require(last.format is WeightFormat.DENSE, "only a matmul reads quantised weights")
     allowed = [(cols,)] if node.op == RMSNORM else [(rows, cols), (cols,)]

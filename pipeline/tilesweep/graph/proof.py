@@ -25,6 +25,7 @@ from tilesweep.graph.reference import Judge, evaluate
 from tilesweep.graph.tasks import Task
 from tilesweep.graph.weights import given_values
 from tilesweep.registry.catalog import kernel_named
+from tilesweep.spec.buffers import Role
 from tilesweep.spec.plan import Precision
 from tilesweep.spec.problem import Shape
 from tilesweep.spec.tile_map import Region
@@ -45,6 +46,9 @@ class WrongResult(Exception):
     def __init__(self, reason: str, error_ratio: float) -> None:
         super().__init__(reason, error_ratio)
         self.reason, self.error_ratio = reason, error_ratio
+
+    def __str__(self) -> str:
+        return self.reason
 
 
 @dataclass
@@ -67,7 +71,7 @@ class Race:
 
 
 def prove(executor: str, built: Built, checks: Checks, profiled: bool = False) -> Proof:
-    """Raises WrongResult or ExecutionFault. On hardware, `profiled` also times each task once it has passed."""
+    """Raises WrongResult or ExecutionFault. On hardware, `profiled` times each task once it has passed."""
     given = given_values(built.schedule.graph, checks.seed)
     return _Trace(executor, built, given, checks, profiled=profiled).prove()
 
@@ -129,6 +133,11 @@ class _Trace:
                     if self._profiled:
                         proof.times_us[task.name] = self._time_us(cast(HardwareMachine, machine), task)
             self._require_outputs(machine, "by the end of the graph")
+            if self._executor != "emulator":
+                for buffer in (each for each in schedule.buffers.values() if each.role is not Role.INPUT):
+                    machine.write(buffer, poisoned(buffer))
+                cast(HardwareMachine, machine).run_whole()
+                self._require_outputs(machine, "with the whole graph run at once")
             if set(proof.covered) == {_WHOLE} and not self._briefly:
                 exact = evaluate(self._graph, self._given)
                 errors = (self._judge.stored[t].astype(np.float64) - exact[t] for t in self._outputs)
@@ -139,7 +148,7 @@ class _Trace:
         return proof
 
     def runner(self) -> tuple[Built, dict[str, Array]]:
-        for buffer in {self._schedule.slots[tensor].buffer for tensor in self._outputs}:
+        for buffer in (each for each in self._schedule.allocations if each.role is not Role.INPUT):
             self._arrays[buffer.name] = poisoned(buffer)
         return self._built, self._arrays
 
@@ -160,7 +169,7 @@ class _Trace:
                 )
 
     def _regions(self, task: Task) -> Sequence[Region] | None:
-        """None is the whole result. The emulator runs only these; hardware runs all, and these are compared."""
+        """None is the whole result. The emulator runs only these, and on hardware only these are compared."""
         shape = self._schedule.result_shape(task)
         regions: Sequence[Region] | None = None
         how = "at sample tiles"

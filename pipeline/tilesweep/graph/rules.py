@@ -56,8 +56,9 @@ def tile_operation(arrangement: Arrangement, profile: GraphProfile) -> Iterator[
             return None
         time_us, size, blocks = min(options)
         return size, (
-            f"has {plan.main_launch.blocks} blocks of {plan.stage.m}x{plan.stage.n} for {plan.target.sms} SMs, "
-            f"and a predicted {now.time_us:.1f} µs; this size gives {blocks} blocks and {time_us:.1f} µs."
+            f"has {plan.main_launch.blocks} blocks of {plan.stage.m}x{plan.stage.n} for "
+            f"{plan.target.sms} SMs, and a predicted {now.time_us:.1f} µs; this size gives {blocks} blocks "
+            f"and {time_us:.1f} µs."
         )
 
     found: dict[tuple[Plan, ...], tuple[int, str] | None] = {}
@@ -112,8 +113,8 @@ def parallelize(arrangement: Arrangement, profile: GraphProfile) -> Iterator[Fin
             times = ", ".join(f"{profile.time_us(arrangement.units[key].nodes):.1f}" for key in group)
             yield (
                 hints.Parallelize(tuple(sorted(group))),
-                f"The launches of {graph.names(group)} ({times} µs, {profile.basis}) have no path between them, "
-                f"and together take {share:.1%} of the GPU's room for blocks.",
+                f"The launches of {graph.names(group)} ({times} µs, {profile.basis}) have no path "
+                f"between them, and together take {share:.1%} of the GPU's room for blocks.",
             )
 
 
@@ -127,7 +128,7 @@ def in_place_op(arrangement: Arrangement, profile: GraphProfile) -> Iterator[Fin
 
 
 def cache_tensor(arrangement: Arrangement, profile: GraphProfile) -> Iterator[Finding]:
-    """A tensor that the traffic between its readers would push out of L2, if no launch need be added for it."""
+    """A tensor that the traffic between its readers would push out of L2, if a launch can carry it."""
     graph = arrangement.graph
     read = ({t for key in wave for t in arrangement.units[key].inputs(graph)} for wave in arrangement.waves)
     traffic = [0, *itertools.accumulate(sum(graph.tensors[t].nbytes for t in each) for each in read)]
@@ -141,7 +142,8 @@ def cache_tensor(arrangement: Arrangement, profile: GraphProfile) -> Iterator[Fi
             yield (
                 hints.CacheTensor(index),
                 f"{tensor.name} ({size_text(tensor.nbytes)}) is read by {len(readers)} launches, while "
-                f"{size_text(between)} of other operands pass through the {size_text(arrangement.target.l2_bytes)} L2.",
+                f"{size_text(between)} of other operands pass through an L2 of "
+                f"{size_text(arrangement.target.l2_bytes)}.",
             )
 
 
@@ -158,10 +160,11 @@ def prefetch(arrangement: Arrangement, profile: GraphProfile) -> Iterator[Findin
                 read_us = size / (target.gb_per_s * 1e3)
                 waits = read_us > problem.flops / (target.tensor_tflops * 1e6)
                 if waits and arrangement.reading_waves(weights)[0] == place:
+                    names = graph.names(unit.nodes if unit.is_stack else strand[:1])
                     yield (
                         hints.Prefetch(weights),
-                        f"{graph.names(unit.nodes if unit.is_stack else strand[:1])}: {size_text(size)} of weights "
-                        f"take at least {read_us:.2f} µs from DRAM, which {graph.nodes[carrier].name} leaves idle.",
+                        f"The weights of {names} ({size_text(size)}) take at least {read_us:.2f} µs from "
+                        f"DRAM, and {graph.nodes[carrier].name} runs just before.",
                     )
 
 

@@ -1,4 +1,4 @@
-"""One graph through every stage: plan, build, validate and profile it; derive its hints; then all of it again."""
+"""One graph through every stage: as written, to profile it, and then with its hints."""
 
 import json
 from collections.abc import Callable, Sequence

@@ -105,7 +105,7 @@ def make_schedule(arrangement: Arrangement) -> Schedule:
             )
         waves.append(tuple(wave))
 
-    slots, buffers, lives = {}, {}, dict[str, Life]()
+    slots, buffers, lives = dict[int, Slot](), dict[str, BufferSpec](), dict[str, Life]()
     for place, tasks in enumerate(waves):
         for task in tasks:
             slots |= (used := {tensor: arrangement.slots[tensor] for tensor in (*task.inputs, *task.results)})

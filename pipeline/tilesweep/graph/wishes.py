@@ -1,4 +1,4 @@
-"""Wishes: the hints that the user forces and forbids, which may name nodes and tensors as well as number them."""
+"""Wishes: the hints that the user forces and forbids, with nodes and tensors by name or by index."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass

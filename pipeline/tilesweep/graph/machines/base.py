@@ -44,6 +44,9 @@ class Machine(Protocol):
 
 
 class HardwareMachine(Machine, Protocol):
+    def run_whole(self) -> None:
+        """Once, in the form that is timed."""
+
     def sample_us(self, task: Task) -> Callable[[], float]:
         """For timing one task alone, again and again on the same buffers."""
 

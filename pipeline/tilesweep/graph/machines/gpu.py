@@ -38,6 +38,12 @@ class GpuMachine:
             _bound(self._device, self._built, [wave], self._addresses)()
             self._device.synchronize()
 
+    def run_whole(self) -> None:
+        run = _bound(self._device, self._built, self._built.schedule.waves, self._addresses)
+        graph = self._device.capture(run)
+        graph()
+        self._device.synchronize()
+
     def sample_us(self, task: Task) -> Callable[[], float]:
         device = self._device
         run = _bound(device, self._built, [[task]], self._addresses)

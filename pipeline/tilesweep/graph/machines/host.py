@@ -30,6 +30,9 @@ class HostMachine(InHostMemory):
     def run(self, wave: Sequence[Task], samples: Samples) -> None:
         _bound(self.built, (call for task in wave for call in task.calls), self._addresses)()
 
+    def run_whole(self) -> None:
+        _bound(self.built, self.built.schedule.calls, self._addresses)()
+
     def sample_us(self, task: Task) -> Callable[[], float]:
         run = _bound(self.built, task.calls * _RUNS_ALONE, self._addresses)
 

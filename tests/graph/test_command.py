@@ -1,0 +1,155 @@
+"""`tilesweep graph`, on each executor."""
+
+import json
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from support.fake_gpu.plug import fake_gpu
+from support.graphs import TINY, Hinted, preset
+from support.stores import runs_in
+from tilesweep.cli.main import main
+from tilesweep.executors.base import ExecutionFault
+from tilesweep.executors.timing import Timing
+from tilesweep.graph import proof
+from tilesweep.graph.profile import build_schedule
+from tilesweep.graph.verdicts import trials
+from tilesweep.spec.hints import OptimizationHint
+from tilesweep.stages import record
+from tilesweep.stages.request import Checks
+from tilesweep.tracking.result import load_results
+
+SIZES = [f"graph.sizes.{name}={size}" for name, size in TINY.items()]
+MLP = ["graph=mlp", "graph.sizes.hidden=64", "graph.sizes.ffn=96"]
+UNTRACKED, BRIEF = "tracking.enabled=false", ["benchmark.cache=hot", "benchmark.seconds=0.02"]
+FIGURES = ("launches", "bytes_moved", "peak_bytes")
+
+
+@pytest.fixture(autouse=True)
+def workplace(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def results(*arguments, status=0):
+    assert main(["graph", *arguments]) == status
+    return load_results(Path("outputs"))[0]
+
+
+def test_with_no_preset_it_runs_the_block_and_predicts_but_measures_nothing(capsys):
+    (result,) = results(*SIZES, "graph.dtype=f32", "executor=emulator", UNTRACKED)
+    assert result.config["graph"]["name"] == "llama_block" and result.overrides[0] == "graph=llama_block"
+    assert all(result.metrics[f"graph.{each}"] < result.metrics[f"graph.before.{each}"] for each in FIGURES)
+    assert result.metrics["predicted.time_us"] < result.metrics["graph.before.predicted.time_us"]
+    assert "measured" not in json.dumps(result.to_json()).replace(str(Path.cwd()), "")
+    verdicts = {(OptimizationHint.from_json(h["hint"]).name, h["verdict"], h["basis"]) for h in result.hints}
+    assert {("FuseNodes", "confirmed", "predicted"), ("Prefetch", "untested", "predicted")} <= verdicts
+    assert all(hint["evidence"] for hint in result.hints) and "{FuseNodes:[q,k,v]}" in capsys.readouterr().out
+
+    profile = json.loads((result.folder / "profile.json").read_text())
+    h = next(tensor for tensor in profile["tensors"] if tensor["name"] == "h")
+    assert (h["bytes"], h["accesses"], h["lifetime"]) == (256, 3, [5, 12])
+    assert sum(node["bytes"] for node in profile["nodes"]) == result.metrics["graph.before.bytes_moved"]
+    words = list(ElementTree.parse(result.folder / "graph.svg").getroot().itertext())
+    assert {"gate", "gate+act+up+gated"} <= set(words)
+
+
+def test_the_host_measures_before_and_after_and_a_sweep_resumes():
+    sweep = ["-m", *MLP, "graph.tokens=1,3", "target=host", *BRIEF, UNTRACKED, "resume=true"]
+    first = results(*sweep)
+    assert [each.config["graph"]["tokens"] for each in first] == [1, 3]
+    for result in first:
+        before, after = (result.metrics[f"{when}measured.time_us"] for when in ("graph.before.", ""))
+        assert result.metrics["measured.speedup"] == pytest.approx(before / after)
+        assert result.hints[0]["basis"] == "measured" and "predicted.time_us" not in result.metrics
+    assert main(["report", "outputs", "--to", "report.html"]) == 0
+    record._index.cache_clear()  # as in a new process
+    assert results(*sweep) == first
+
+
+def test_your_own_graph_needs_only_its_own_keys(tmp_path):
+    (tmp_path / "mine" / "graph").mkdir(parents=True)
+    text = "inputs: {x: {shape: [tokens, 8]}}\nnodes: {y: {op: relu, inputs: x}}\noutputs: y\n"
+    (tmp_path / "mine" / "graph" / "tiny.yaml").write_text(text)
+    (result,) = results(
+        "--config-dir", "mine", "graph=tiny", "graph.tokens=5", "target=host", *BRIEF, UNTRACKED
+    )
+    assert result.problem.startswith("tiny 5x8 f32") and result.hints == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["problem.m=4"], "a graph has no problem.m; use graph.tokens"),
+        (["problem=decode"], "a graph has no problem"),
+        (["tune.budget=3"], "read only by `tilesweep tune`"),
+        (["validate.shapes=[1,2,3]"], "a graph has no validate.shapes"),
+        (["benchmark.baseline=false"], "cannot be honoured"),
+        (["graph.modle=x"], "did you mean graph.model"),
+        (["graph.tokens=1,2"], "add -m"),
+        (["target=host", "graph.dtype=f16"], "the host works in f32"),
+        (["target=host", "load_width=int4"], "no meaning on the host"),
+        (["target=host", "graph.force=[{InPlaceOp:up}]"], "{InPlaceOp:up} is refused: up runs in the launch"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(arguments, message, capsys):
+    results(*MLP, *arguments, UNTRACKED, status=2)
+    assert message in capsys.readouterr().err
+
+
+def test_a_measured_verdict_follows_the_clock():
+    hinted = Hinted(preset("mlp"))
+    trial = trials(hinted.planner, hinted.derivation.hints)[0]
+    for own, noise, verdict in ((8, 0.01, "confirmed"), (12, 0.01, "refuted"), (9, 0.2, "inconclusive")):
+        found = trial.judged(hinted.after, (Timing(own, 0, 0, 20, noise), Timing(10, 0, 0, 20, noise)))
+        assert (found["verdict"], found["basis"]) == (verdict, "measured")
+
+
+def test_on_a_gpu_it_is_one_cuda_graph_with_a_branch_for_each_task_of_a_wave():
+    hinted = Hinted(preset("llama_block"))
+    with fake_gpu() as machine:
+        assert proof.prove("gpu", build_schedule(hinted.after), Checks()).output_error < 1e-5
+        assert not machine.allocations
+    (graph,) = machine.graphs
+    assert [len(level) for level in graph.levels()] == [len(wave) for wave in hinted.waves] == [2, 2, 1, 1]
+
+
+def test_the_pretend_gpu_refuses_a_branch_that_never_joins():
+    built = build_schedule(Hinted(preset("llama_block"), forbid="FuseNodes").after)
+    with fake_gpu(), pytest.MonkeyPatch.context() as patch:
+        import cupy
+
+        wait, own = cupy.cuda.Stream.wait_event, proof._module("gpu")._executor().device.stream
+        patch.setattr(
+            cupy.cuda.Stream, "wait_event", lambda self, event: self.ptr == own or wait(self, event)
+        )
+        with pytest.raises(ExecutionFault, match="904"):
+            proof.prove("gpu", built, Checks())
+
+
+@pytest.mark.slow
+def test_on_a_gpu_the_clock_judges_the_hints_and_mlflow_gets_everything():
+    with fake_gpu():
+        (result,) = results(*SIZES, "graph.dtype=f32", "executor=gpu", *BRIEF)
+    assert result.metrics["measured.speedup"] == pytest.approx(13 / 4, rel=0.01)  # its clock counts waves
+    verdicts = {(next(iter(hint["hint"])), hint["verdict"], hint["basis"]) for hint in result.hints}
+    assert {("Parallelize", "confirmed", "measured"), ("FuseNodes", "confirmed", "measured")} <= verdicts
+    assert "emulator, after" in result.coverage
+
+    (run,) = runs_in("outputs/mlflow.db")
+    wanted = {f"graph.{when}{each}" for when in ("", "before.") for each in FIGURES}
+    assert wanted | {"measured.time_us", "graph.before.measured.time_us"} <= run.metrics.keys()
+    assert "hint.FuseNodes" in run.tags and run.params["graph.name"] == "llama_block"
+    assert {"graph.svg", "profile.json", "advice.json"} <= {path.name for path in run.artifacts.iterdir()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", [["target=h100", "executor=emulator"], ["target=host", *BRIEF]], ids=str)
+def test_layer_0_of_smollm2_in_q8_0(where):
+    model = "graph.model=hf://HuggingFaceTB/SmolLM2-135M-Instruct"
+    (result,) = results(model, "graph.weights=q8_0", *where, UNTRACKED)
+    launches, moved, peak = (
+        result.metrics[f"graph.{n}"] / result.metrics[f"graph.before.{n}"] for n in FIGURES
+    )
+    assert launches <= 0.5 and moved < 1 and peak < 1
+    assert result.metrics["graph.output_error"] < 0.02 and "sample" not in result.coverage
