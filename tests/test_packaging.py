@@ -1,70 +1,59 @@
-"""The package works outside the checkout. Its dependencies are borrowed from the tests' own environment."""
+"""The package works outside the checkout, and as docs/install.md installs it for CUDA 12."""
 
+import re
+import shlex
 import shutil
-import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import pytest
 
+from support.environments import environment, run
 from tilesweep.tracking.result import load_results
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
+SWEEP = ["-m", "problem=small", "problem.m=8"]
 
 
-def run(*command, cwd):
-    done = subprocess.run(
-        [str(word) for word in command], cwd=cwd, capture_output=True, text=True, check=False
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize("form", ["wheel", "git"])
 def test_an_installed_copy_runs_a_sweep(tmp_path, form):
-    source, python = tmp_path / "source", tmp_path / "venv" / "bin" / "python"
+    source, litter = tmp_path / "source", shutil.ignore_patterns("__pycache__", "*.egg-info")
     for name in ("pipeline", "kernels", "conf"):
-        shutil.copytree(
-            ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__", "*.egg-info")
-        )
+        shutil.copytree(ROOT / name, source / name, ignore=litter)
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, source)
     if form == "wheel":
         run(sys.executable, "-m", "build", "--outdir", tmp_path, cwd=source)  # by way of the sdist
         (requirement,) = tmp_path.glob("*.whl")
     else:
-        run("git", "init", cwd=source)
-        run("git", "add", ".", cwd=source)
-        run(
-            "git",
-            "-c",
-            "user.name=test",
-            "-c",
-            "user.email=test@example.invalid",
-            "commit",
-            "-m",
-            "all",
-            cwd=source,
-        )
+        for command in (
+            "init",
+            "add .",
+            "-c user.name=test -c user.email=test@example.invalid commit -m all",
+        ):
+            run("git", *command.split(), cwd=source)
         requirement = f"git+{source.as_uri()}"
-
-    run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
-    run(sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", requirement, cwd=tmp_path)
+    python = environment(tmp_path / "venv", ["--no-deps", requirement], without=["tilesweep"])
     shutil.rmtree(source)
-    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
-    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
 
-    assert str(packages) in run(
-        python, "-c", "import tilesweep.kernels as k; print(k.__file__)", cwd=tmp_path
-    )
-    run(
-        python.with_name("tilesweep"),
-        "-m",
-        "kernel=mma,simt,gemv",
-        "problem=small",
-        "problem.m=8",
-        cwd=tmp_path,
-    )
+    where = run(python, "-c", "import tilesweep.kernels as k; print(k.__file__)", cwd=tmp_path)
+    assert where.startswith(str(tmp_path / "venv"))
+    run(python.with_name("tilesweep"), *SWEEP, "kernel=mma,simt,gemv", cwd=tmp_path)
     assert [result.status for result in load_results(tmp_path / "outputs")[0]] == ["ok"] * 3
+
+
+def documented(command):
+    line = re.search(rf"^pip {command} (.*)", (ROOT / "docs" / "install.md").read_text(), re.MULTILINE)[1]
+    return [word for word in shlex.split(line) if not word.startswith("-")]
+
+
+def test_nvrtc_12_builds_every_kernel_and_each_is_right(tmp_path):
+    wanted = [name for name in documented("install") if "cupy" not in name]  # large, and only for a GPU
+    python = environment(tmp_path / "venv", wanted, without=[*documented("uninstall"), "cuda-bindings"])
+    sweep = [python, "-m", "tilesweep", *SWEEP, "tracking.enabled=false"]
+    run(*sweep, "kernel=simt,mma,wgmma,gemv", "problem.epilogue=[bias,gelu]", cwd=tmp_path)
+    run(*sweep, "kernel=mma,gemv", "problem.weights=q8_0", "problem.dtype=bf16", cwd=tmp_path)
+    results = load_results(tmp_path / "outputs")[0]
+    assert [(each.status, each.provenance["compiler"]) for each in results] == [("ok", "NVRTC 12.9")] * 6
