@@ -53,12 +53,15 @@ INLINE void multiply(const Arguments* x, const Box* tile, int rows, const char* 
   // Beyond the last panel, a vector repeats the first one's work, and its sums are never stored.
   const char* records[VECTORS];
   EACH(v, VECTORS) records[v] = v * LANES < tile->cols ? panel + v * x->panel_stride : panel;
-  UNROLLED(UNROLL)
-  for (i64 left = tile->depth / GROUP; left > 0; --left, ++group) {
-    prefetch_lines(&ahead, ceil_div(GROUP_BYTES, LINE_BYTES));
-    add_group(x, rows, group, records, sums);
-    EACH(v, VECTORS) records[v] += GROUP_BYTES;
-  }
+  // GCC may ignore an unroll pragma on a loop that holds another, so the copies come from an inner one.
+  const i64 end = group + tile->depth / GROUP;
+  UNROLLED(1)
+  while (group < end) EACH(copy, UNROLL) {
+      if (group == end) break;
+      prefetch_lines(&ahead, ceil_div(GROUP_BYTES, LINE_BYTES));
+      add_group(x, rows, group++, records, sums);
+      EACH(v, VECTORS) records[v] += GROUP_BYTES;
+    }
 }
 
 typedef union {
