@@ -1,4 +1,4 @@
-"""The packers and the self-test's reference are written in C apart from Python's, and must agree with them."""
+"""The packers and the self-test's reference are written in C, and must agree with Python's."""
 
 import contextlib
 import ctypes

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -89,6 +90,14 @@ def test_a_predicted_time_is_never_called_measured(export, tmp_path):
     assert status == 0 and "predicted for h100" in printed and "because of --no-verify" in printed
     assert "predicted for h100" in (tmp_path / "to" / "matmul.h").read_text()
     assert not any("measured" in text.replace(str(tmp_path), "") for text in texts)
+
+
+def test_further_rows_share_the_code_and_not_the_time(runs, export, tmp_path):
+    status, printed = export(runs / "q8", "--rows=1,5,5,33", verify=True)
+    assert status == 0 and printed.count("elements compared") == 3, printed
+    assert (printed.count("measured"), printed.count("never timed")) == (1, 2)
+    assert "matmul_code1" not in (tmp_path / "to" / "matmul.c").read_text()
+    assert "--rows has 0" in export(runs / "q8", "--rows=0")[1]
 
 
 def test_a_result_alone_is_known_by_its_digest(runs, export):
@@ -210,3 +219,26 @@ def test_options_are_split_and_those_that_one_file_cannot_repeat_are_refused():
         inline_headers(program)
     with pytest.raises(InputError, match="-default-device"):
         split_options(Program("", (), "sm_80", ("-default-device",)))
+
+
+@pytest.mark.slow
+def test_a_real_tune_of_a_model_dispatches_on_shape_and_format(export, tmp_path, monkeypatch):
+    monkeypatch.setenv("TILESWEEP_RECORDS_DIR", str(tmp_path / "records"))
+    writer = gguf.GGUFWriter(model := tmp_path / "model.gguf", "llama")
+    values = np.random.default_rng(0).standard_normal((40, 64), np.float32)
+    for kind in (gguf.GGMLQuantizationType.Q8_0, gguf.GGMLQuantizationType.Q4_0):
+        writer.add_tensor(f"blk.{kind.name}", gguf.quantize(values, kind), raw_dtype=kind)
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file):
+        step()
+    writer.close()
+    problem = ["target=host", f"problem.file={model}", "problem.tensor=blk.*", "problem.m=1"]
+    space = ["decisions.unroll_loop.factor=1,2", "tune.budget=2", f"output_dir={tmp_path / 'out'}"]
+    assert main(["tune", *problem, *space, *QUICK]) == 0
+    model.unlink()
+
+    (index,) = (tmp_path / "out").rglob("tune.json")
+    status, printed = export(index.parent, verify=True)
+    assert status == 0 and printed.count("elements compared") == 2, printed
+    header = (tmp_path / "to" / "matmul.h").read_text()
+    assert "{1, 40, 64, 1, MATMUL_Q8_0}" in header and "{1, 40, 64, 1, MATMUL_Q4_0}" in header
+    assert export(index.parent / "result.json")[0] == 0

@@ -6,7 +6,7 @@ import tilesweep
 from support import custom
 from support.exports import build, call, edit, selftest_on_emulator, variant, written
 from tilesweep.cli.main import main
-from tilesweep.compiler import nvcc
+from tilesweep.compiler import cc, nvcc
 from tilesweep.executors.probe import probe
 from tilesweep.export.bundle import Bundle
 from tilesweep.export.selftest import NOT_RUN
@@ -99,6 +99,12 @@ def test_the_cases_cover_every_cuda_kernel_and_every_part_of_a_launch():
     assert any(plan.precision.int8_activations for plan in plans)
 
 
+def test_the_header_is_plain_c_and_needs_no_toolkit(tmp_path):
+    written(tmp_path, variant("simt", (5, 6, 16), dtype="f32"))
+    (tmp_path / "caller.c").write_text('#include "matmul.h"\nint shapes = MATMUL_SHAPES;\n')
+    build(tmp_path, *cc.find_compiler(), "-std=c99", "-pedantic", "-Wall", "-c", "caller.c")
+
+
 @pytest.mark.oracle
 @pytest.mark.parametrize("variants", [dense_variants, quantised_variants])
 def test_built_in_kernels_pass_their_self_test_in_a_fresh_process(tmp_path, variants):
@@ -128,7 +134,8 @@ def test_a_users_kernel_passes_and_fails_once_its_workspace_is_not_cleared(tmp_p
 @pytest.mark.oracle
 def test_the_command_builds_with_nvcc_and_the_makefile_links_the_real_runtime(tmp_path, capsys):
     result = custom.run_kernel(tmp_path, custom.NAIVE.replace("BODY", custom.STORE))
-    assert main(["export", str(result.folder), "--to", str(folder := tmp_path / "export")]) == 0
+    folder = tmp_path / "export"
+    assert main(["export", str(result.folder), "--to", str(folder)]) == 0
     assert "nvcc built and linked matmul.cu and its self-test: no warnings" in capsys.readouterr().out
 
     build(folder, "make", "--silent", "--no-print-directory", f"NVCC={nvcc.find_nvcc()}")

@@ -46,7 +46,8 @@ def _run(bench: Bench) -> None:
             _require(emulate(bundle, render(bundle)[bundle.source_name]), row)
         return
     spare = max(bench.seconds_left() - _MOST_SECONDS, 0)
-    with tempfile.TemporaryDirectory() as folder, bench.attempt(bench.record.add("the self-test")) as row:
+    scratch = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # a late build may still write there
+    with scratch as folder, bench.attempt(bench.record.add("the self-test")) as row:
         try:
             built = bench.on_cpu(_build, bench.target, bench.tiny, Path(folder))
             _require(built.result(bench.seconds_left() - spare), row)

@@ -11,7 +11,7 @@ from tilesweep.registry.custom.code import CustomCode
 from tilesweep.registry.custom.declaration import Declaration
 from tilesweep.registry.dyn_kernel import DynKernel
 from tilesweep.spec.arithmetic import round_up
-from tilesweep.spec.buffers import BufferSpec, Role
+from tilesweep.spec.buffers import BufferSpec, Role, TensorMapOf
 from tilesweep.spec.packing import Dense
 from tilesweep.spec.plan import Plan, Program
 from tilesweep.spec.settings import Settings
@@ -24,6 +24,7 @@ DEFAULT_NAME = "matmul"
 # What cudaMalloc gives, and so what a user's kernel was validated on. Parts of a buffer start on it too.
 _ALLOCATION_ALIGNMENT = 256
 _WIDEST_ACCESS, _HOST_ELEMENT = 16, 4
+_MAPPED_ALIGNMENT = 128  # the encoder takes 16, but a swizzled map is only promised to work from this
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,17 @@ class Variant:
                 f"{self.plan.kernel} reads `a` as {self.plan.packings[0]}, which has no packer in C"
             )
 
+    def with_rows(self, m: int) -> "Variant":
+        """The same binary for another m. The result's time does not hold for it."""
+        plan = self.plan
+        try:
+            if m % plan.granule.m:
+                raise InputError(f"it takes multiples of {plan.granule.m}")
+            other = self.kernel.reshape(plan, plan.problem.shape._replace(m=m))
+        except InputError as error:
+            raise InputError(f"--rows has {m}, which does not suit {plan.kernel}: {error}") from None
+        return Variant(self.kernel, other, self.settings)
+
     @property
     def declaration(self) -> Declaration | None:
         """Of a user's own kernel."""
@@ -84,7 +96,7 @@ class Variant:
     def timing(self) -> str:
         result = self.result
         if result is None or result.basis is None:
-            return "no time is known"
+            return "never timed"
         if result.basis == "measured":
             return f"{result.time_us:.1f} us, measured on {result.conditions.get('device', result.target)}"
         return f"{result.time_us:.1f} us predicted for {result.target}; never timed"
@@ -143,9 +155,16 @@ class Bundle:
         return self.name + self.suffix
 
     @property
+    def uses_maps(self) -> bool:
+        launches = (launch for variant in self.variants for launch in variant.plan.launches)
+        return any(isinstance(argument, TensorMapOf) for launch in launches for argument in launch.args)
+
+    @property
     def alignment(self) -> int:
         if any(variant.declaration for variant in self.variants):
             return _ALLOCATION_ALIGNMENT
+        if self.uses_maps:
+            return _MAPPED_ALIGNMENT
         return _HOST_ELEMENT if self.on_host else _WIDEST_ACCESS
 
     @cached_property

@@ -24,7 +24,7 @@ _PROLOGUE = """\
 #pragma nv_diag_suppress 177, 550
 """
 _GENERATED_ENTRY = re.compile(r'^extern "C" __global__ void [^\n]* (\w+\(\n[^{]*)\{\n.*?^\}\n', re.M | re.S)
-# -arch=sm_90a also compiles for plain compute_90. There an entry takes one thread, so that no launch starts it.
+# -arch=sm_90a also compiles for plain compute_90. There an entry takes one thread, so no launch starts it.
 _ONLY_ON_ITS_ARCH = """\
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ != {number}0
 #error "this file needs nvcc -arch=sm_{number}a"
@@ -72,19 +72,17 @@ def kernels(bundle: Bundle) -> str:
 
 
 def templates(bundle: Bundle) -> list[str]:
-    return ["launch_cuda.cuh", *["tensor_map.cuh"] * _uses_maps(bundle)]
+    return ["launch_cuda.cuh", *["tensor_map.cuh"] * bundle.uses_maps]
 
 
 def headers(bundle: Bundle) -> list[str]:
-    return ["cuda_runtime.h", *["cuda.h"] * _uses_maps(bundle)]
+    return ["cuda_runtime.h", *["cuda.h"] * bundle.uses_maps]
 
 
 def load(bundle: Bundle, variant: Variant) -> list[str]:
     program = variant.plan.program
-    return [
-        f"RETURN_ON_ERROR(load_kernel((const void*){entry_name(bundle, program, each.entry)}, {each.threads}));"
-        for each in variant.plan.launches
-    ]
+    kernels = {entry_name(bundle, program, each.entry): each.threads for each in variant.plan.launches}
+    return [f"RETURN_ON_ERROR(load_kernel((const void*){name}, {count}));" for name, count in kernels.items()]
 
 
 def run(bundle: Bundle, variant: Variant) -> list[str]:
@@ -163,10 +161,6 @@ def _argument(variant: Variant, name: str, argument: Argument) -> str:
 
 def _has_maps(launch: Launch) -> bool:
     return any(isinstance(argument, TensorMapOf) for argument in launch.args)
-
-
-def _uses_maps(bundle: Bundle) -> bool:
-    return any(_has_maps(launch) for variant in bundle.variants for launch in variant.plan.launches)
 
 
 def _checked(call: str) -> str:

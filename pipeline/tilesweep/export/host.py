@@ -6,7 +6,7 @@ from tilesweep.export.bundle import Bundle, Variant
 from tilesweep.export.c_names import defined_names
 from tilesweep.export.includes import macros_in
 from tilesweep.registry.sources import amalgamate
-from tilesweep.spec.buffers import Pointer, Scalar
+from tilesweep.spec.buffers import Scalar
 from tilesweep.spec.plan import Program
 
 _PROLOGUE = """\
@@ -78,12 +78,11 @@ def run(bundle: Bundle, variant: Variant) -> list[str]:
         statements.append(f"memset({variant.address(spec.name)}, 0, {spec.nbytes});")
     lists = list(dict.fromkeys(launch.args for launch in plan.launches))
     for number, arguments in enumerate(lists):
-        pointers = [
-            f"(intptr_t)({variant.address(each.buffer)})," for each in arguments if isinstance(each, Pointer)
-        ]
-        words = iter(pointers)
         written = "".join(
-            f" {each.value}," if isinstance(each, Scalar) else f"\n    {next(words)}" for each in arguments
+            f" {each.value},"
+            if isinstance(each, Scalar)
+            else f"\n    (intptr_t)({variant.address(each.buffer)}),"
+            for each in arguments
         )
         statements.append(f"const i64 arguments{number}[] = {{{written}\n}};")
     for launch in plan.launches:

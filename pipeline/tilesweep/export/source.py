@@ -64,7 +64,7 @@ def source(bundle: Bundle) -> str:
     )
     if not bundle.on_host:
         launcher = f"#ifndef __CUDACC_RTC__\n{launcher}#endif\n"
-    about = f"// Exported by tilesweep {__version__}. It needs no other file; {bundle.name}.h says how to use it.\n"
+    about = f"// Exported by tilesweep {__version__}. It stands alone; {bundle.name}.h says how to use it.\n"
     return "\n".join([about, side.kernels(bundle), launcher])
 
 

@@ -1,6 +1,7 @@
 """Write a result, or a tune's winners, as C or CUDA that builds without tilesweep."""
 
 import argparse
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -27,10 +28,21 @@ def main(arguments: list[str]) -> int:
         default=DEFAULT_NAME,
         help="of the files, and the prefix of the C names (default: %(default)s)",
     )
+    parser.add_argument(
+        "--rows",
+        metavar="M,M,...",
+        type=_sizes,
+        default=[],
+        help="further values of m for each kernel to cover",
+    )
     parser.add_argument("--no-verify", action="store_true", help="neither build nor run what is written")
     options = parser.parse_args(arguments)
 
-    bundle = Bundle(options.name, tuple(replan(result, _recall) for result in load_winners(options.results)))
+    winners = [replan(result, _recall) for result in load_winners(options.results)]
+    further = {each.key: each for winner in winners for each in map(winner.with_rows, options.rows)}
+    for winner in winners:
+        further.pop(winner.key, None)
+    bundle = Bundle(options.name, (*winners, *further.values()))
     files = render(bundle)
     require_room(options.to, bundle, files)
     for variant in bundle.variants:
@@ -72,3 +84,9 @@ def _recall(result: Result, problem: Problem) -> Request:
 
 def _path(text: str) -> Path:
     return Path(text).expanduser()
+
+
+def _sizes(text: str) -> list[int]:
+    if not re.fullmatch(r"[0-9]{1,10}(,[0-9]{1,10})*", text):
+        raise argparse.ArgumentTypeError(f"{text} is not a list of sizes, such as 1,2,4")
+    return [int(size) for size in text.split(",")]
