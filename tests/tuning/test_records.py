@@ -128,8 +128,9 @@ def test_a_tune_reaches_auto_and_matmul_only_if_it_beats_what_they_take(
             {7: 10, 1: 30}.get(p.choices.scheme.partition_size.k, 20 if beats_the_default else 5)
             for p in plans
         ]
+        keys = "measured.time_us", "measured.time_q1_us"
         conditions = {"device": CPU.model, "cache": "hot"}
-        return [Measurement({"measured.time_us": time, "measured.noise": 0}, conditions) for time in times]
+        return [Measurement(dict.fromkeys(keys, time) | {"measured.noise": 0}, conditions) for time in times]
 
     for module in (finals, remember):
         monkeypatch.setattr(module, "race", race)

@@ -79,6 +79,7 @@ def test_a_config_file_may_hold_the_tune_and_its_trials_still_run_alone(tmp_path
         ("tune.strategy=grid", "name fewer values"),
         ("tune.space=7", "takes keys with values"),
         ("tune.space.load_width=[]", "has no values"),
+        ("tune.space.load_width={}", "has no values"),
         ("tune.space.load_width=int8", "char4"),
         ("tune.space.schedule.ordr=banded", "schedule.order"),
         ("problem.m=1,2", "problem.m cannot be tuned"),
@@ -111,6 +112,15 @@ def test_other_commands_refuse_its_keys(command, key, capsys):
 def test_run_refuses_its_keys():
     with pytest.raises(tilesweep.InputError, match="tilesweep tune"):
         tilesweep.run(["tune.strategy=grid"])
+
+
+@pytest.mark.parametrize("preset", [[], ["tiling=mma_64x64"]], ids=str)
+def test_a_key_that_is_handed_back_to_the_kernel_stays_so_in_the_overrides(preset):
+    (planner,), _ = read_tune([*preset, f"{DEPTH}=1", "kernel=mma", "load_width=char4,int4"]).planners()
+    request = planner.request_for(planner.point({**planner.start.values, DEPTH: None}))
+    config = Composer(request.overrides).compose()
+    assert read_job(config, config.hydra).requests[0].settings == request.settings
+    assert DEPTH not in request.settings and (f"{DEPTH}=null" in request.overrides) == bool(preset)
 
 
 def test_a_dry_run_counts_the_space(capsys):

@@ -17,7 +17,7 @@ from gpu_suite.sections.tune import agreement  # noqa: E402
 
 def test_agreement_is_of_ranks():
     assert agreement([(1, 2), (2, 40), (3, 50)]) == pytest.approx(
-        {"configs": 3, "spearman": 1, "kendall": 1, "regret": 1, "error": 50 / 3}
+        {"configs": 3, "spearman": 1, "regret": 1, "error": 50 / 3}
     )
     backwards = agreement([(1, 30), (2, 20), (3, 10)])
     assert (backwards["spearman"], backwards["regret"]) == pytest.approx((-1, 3))

@@ -114,7 +114,9 @@ def test_a_verdict_allows_for_noise(actual, doubt, verdict):
 
 
 def test_a_lucky_sample_does_not_win(tune):
-    tuned = tune(first=lambda plan: 120 if plan.choices.prefetch == 1 else bowl(plan), space=SMALL_SPACE)
+    tuned = tune(
+        first=lambda plan: 120 if plan.choices.prefetch == 1 else bowl(plan), space=SMALL_SPACE, budget=None
+    )
     assert (tuned.winner.point.chosen[UNROLL], tuned.winner.point.chosen[PREFETCH]) == (2, 3)
     assert tuned.best_us == 140
 

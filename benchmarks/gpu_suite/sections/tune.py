@@ -72,7 +72,7 @@ def _run(bench: Bench) -> None:
         found = agreement(pairs)
         bench.record.add("predicted rank against measured rank", status="ok", **found)
         bench.record.summarise(
-            "{configs} configs: Spearman {spearman:.2f}, Kendall {kendall:.2f}; the predicted best takes "
+            "{configs} configs: Spearman {spearman:.2f}; the predicted best takes "
             "{regret:.2f}x the best time; predictions are off by {error:.2f}x (median)".format(**found)
         )
 
@@ -129,18 +129,20 @@ def _pairs(metrics: Sequence[dict[str, float]]) -> list[Pair]:
 
 
 def agreement(pairs: Sequence[Pair]) -> dict[str, float]:
-    """A correlation is 0 where it is undefined, as when every prediction is the same."""
-    from scipy import stats
-
+    """The correlation is 0 where it is undefined, as when every prediction is the same."""
     predicted, measured = zip(*pairs, strict=True)
     varies = len(set(predicted)) > 1 and len(set(measured)) > 1
     return {
         "configs": len(pairs),
-        "spearman": float(stats.spearmanr(predicted, measured)[0]) if varies else 0.0,
-        "kendall": float(stats.kendalltau(predicted, measured)[0]) if varies else 0.0,
+        "spearman": statistics.correlation(_ranks(predicted), _ranks(measured)) if varies else 0.0,
         "regret": min(pairs, key=lambda pair: pair[0])[1] / min(measured),
         "error": statistics.median(max(p / m, m / p) for p, m in pairs),
     }
+
+
+def _ranks(values: Sequence[float]) -> list[float]:
+    """Equal values share the mean of their places."""
+    return [sum(other < value for other in values) + values.count(value) / 2 for value in values]
 
 
 SECTIONS = (Section("tune", 55, 48, _run),)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, RangeSweep
@@ -33,10 +33,10 @@ def read_tune(
     rest, listed = split_space(overrides)
     composer = Composer(rest, config_dir, config_name)
     master = composer.compose(mode=RunMode.MULTIRUN)
-    if master.hydra.mode is RunMode.MULTIRUN or master.hydra.sweeper.get("params"):
-        raise InputError("tune starts from one config, and this is a sweep; list its values in tune.space")
     if not str(master.hydra.launcher._target_).endswith("BasicLauncher"):
         raise InputError("tune takes no launcher: it builds on every core, and times one config at a time")
+    if master.hydra.mode is RunMode.MULTIRUN or master.hydra.sweeper.get("params"):
+        raise InputError("tune starts from one config, and this is a sweep; list its values in tune.space")
     config = composer.compose()
     job, written = read_job(config, config.hydra, "tune"), plain_values(config, "tune")["tune"]
     cwd = Path(config.hydra.runtime.cwd)
@@ -70,7 +70,7 @@ def split_space(overrides: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
         if key == "tune.hold" and override.is_sweep_override():
             rest.append(f"{key}=[{_spelt(_values(override))}]")
         elif key.startswith(f"{_SPACE}.") and not override.is_delete():
-            listed |= flatten({key.removeprefix(f"{_SPACE}."): _values(override)})
+            listed |= flatten({key.removeprefix(f"{_SPACE}."): _values(override)}) or _no_values(key)
         elif key == _SPACE and isinstance(written := _values(override), Mapping):
             listed |= flatten(written)
         elif override.is_sweep_override():
@@ -150,7 +150,7 @@ def _checked(key: str, written: Any) -> tuple[Any, ...]:
     """As the kernel takes them. None, for `null` or `auto`, leaves the choice to it."""
     values = written if isinstance(written, list) else [written]
     if not values:
-        raise InputError(f"{_SPACE}.{key} has no values")
+        _no_values(f"{_SPACE}.{key}")
     if key.startswith(DEFINES):
         if not all(isinstance(value, int | float | str) for value in values):
             raise InputError(f"{_SPACE}.{key} has {values}; a define is a number or text")
@@ -162,6 +162,10 @@ def _checked(key: str, written: Any) -> tuple[Any, ...]:
     else:
         checked = [Settings({key: None if str(x).lower() == "auto" else x}).get(key) for x in values]
     return tuple(dict.fromkeys(checked))
+
+
+def _no_values(key: str) -> NoReturn:
+    raise InputError(f"{key} has no values")
 
 
 def _spelt(values: Any) -> str:

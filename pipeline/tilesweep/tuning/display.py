@@ -52,9 +52,14 @@ def _shape(outcome: Outcome, shape: Shape, terminal: Terminal) -> None:
         terminal.prose(
             "Finalists, measured in turns:" if tuned.closing else "Ranked by prediction:", style="bold"
         )
-        for trial, time_us in rows:
-            changes = " ".join(map(shortened, as_overrides(tuned.planner.changes(trial.point))))
-            terminal.line(plain(f"  {figure(time_us):>9} µs  {changes or 'the start'}"))
+        settings = [as_overrides(trial.point.values) for trial, _ in rows]
+        shared = set(as_overrides(tuned.start.point.values)).intersection(*settings)
+        for (trial, time_us), own in zip(rows, settings, strict=True):
+            words = " ".join(shortened(each) for each in own if each not in shared) or "the kernel's choices"
+            timed = tuned.last_heat.get(trial)
+            noise = f" ±{timed.metrics['measured.noise']:<5.1%}" if timed else ""
+            start = " (the start)" * (trial is tuned.start)
+            terminal.line(plain(f"  {figure(time_us):>9} µs{noise}  {words}{start}"))
 
     assert tuned.best_us is not None and tuned.winner is not None
     against = "the start failed"

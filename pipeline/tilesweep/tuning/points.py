@@ -12,13 +12,15 @@ from tilesweep.registry.custom.code import CustomCode
 from tilesweep.registry.dyn_kernel import DynKernel
 from tilesweep.registry.selection import rank, select
 from tilesweep.spec.plan import Plan
-from tilesweep.spec.settings import KEY_OF, KEYS, TILING_KEYS, Settings, as_overrides
+from tilesweep.spec.settings import KEY_OF, KEYS, Settings, as_overrides
 from tilesweep.spec.target import Target
 from tilesweep.stages.request import Request
 from tilesweep.tuning.features import frozen
 from tilesweep.tuning.options import DEFINES, KERNEL, Options, Values
 
 _LARGER = (KEY_OF["larger_m"], KEY_OF["larger_n"])
+_REWRITTEN = [f"tiling.{level}_size.{dimension}" for level in ("partition", "stage") for dimension in "mn"]
+_PRESETS = ("tiling=", "decisions=", "schedule=", "+", "--")  # overrides that may bring settings from a file
 _MOST_RIVALS = 2
 _RIVAL_GAP = 1000  # in score: one step of quality
 
@@ -36,7 +38,7 @@ class Point:
         if not any(key in self.values for key in _LARGER):
             return dict(self.values)
         kept = {key: value for key, value in self.values.items() if key not in _LARGER}
-        return kept | {key: self.chosen[key] for key in TILING_KEYS if self.chosen[key] is not None}
+        return kept | {key: self.chosen[key] for key in _REWRITTEN}
 
 
 class Planner:
@@ -102,7 +104,10 @@ class Planner:
         if not self.is_custom:
             changes = {KERNEL: point.values[KERNEL], **changes}
         kept = [each for each in self.request.overrides if _key_of(each) not in changes]
-        added = [self._override(key, value) for key, value in changes.items()]
+        # Dropping an override hands its key back to the kernel, unless a preset sets that key too.
+        typed = {_key_of(each) for each in self.request.overrides}
+        dropped = set() if any(each.startswith(_PRESETS) for each in kept) else typed
+        added = [self._override(key, x) for key, x in changes.items() if x is not None or key not in dropped]
         kernel, settings = self.kernel(point.values), settings_of(point.values)
         return replace(self.request, kernel=kernel, settings=settings, overrides=(*kept, *added))
 

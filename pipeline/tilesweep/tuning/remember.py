@@ -68,6 +68,8 @@ def _challenge(tuned: Tuned, placement: Placement, use: _Use) -> str:
         validate(request, placement, use.held_by, use.held, build(use.held))
         own, held = race(request, placement.executor, [use.plan, use.held])
         gain, doubt = gain_of(held, own)
+        quartile = "measured.time_q1_us"  # other work on the machine can upset a median either way
+        gain = min(gain, 1 - own.metrics[quartile] / held.metrics[quartile])
         if gain < -min(doubt, _TIE):
             return f"Not remembered for {use.words}: it takes {-gain:.0%} more time than what runs now."
     if any(warning.startswith("harness fault") for warning in own.warnings):

@@ -11,7 +11,7 @@ from tilesweep.stages.failure import StageFailure
 from tilesweep.stages.plan import Placement
 from tilesweep.tuning.features import frozen
 from tilesweep.tuning.finals import Finals, time_of
-from tilesweep.tuning.options import Options, Values
+from tilesweep.tuning.options import USUAL_BUDGET, Options, Values
 from tilesweep.tuning.points import Planner, Point, cores
 from tilesweep.tuning.search import Search, Strategy
 from tilesweep.tuning.space import Space
@@ -109,7 +109,11 @@ class Tuner:
         if self._may_go_on():
             offer(space.points() + (space.near(base) if guided else []))
         # The model learns between batches, so it gets many small ones.
-        size = min(cores(), _MOST_IN_A_BATCH, max(self._budget // 8, 1)) if guided else 2 * cores()
+        size = (
+            min(cores(), _MOST_IN_A_BATCH, max((options.budget or USUAL_BUDGET) // 8, 1))
+            if guided
+            else 2 * cores()
+        )
         while self._may_go_on():
             scores = trials.scores()
             for trial, score in scores.items():
