@@ -16,14 +16,14 @@ from tilesweep.errors import BuildError
 
 _USUAL_NAMES = ("cc", "gcc", "clang")
 # Products fuse with sums, and nothing is reordered. With traps off, a comparison can become a vector select.
-_FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math")
+FLAGS = ("-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fno-trapping-math")
 _LINKING = ("-shared", "-fPIC", "-pthread", "-lm")
 
 
 def compile_c(source: str, options: Sequence[str] = (), filename: str = "kernel.c") -> HostBinary:
     command = find_compiler()
     name = _version(command)
-    arguments = [*command, *_FLAGS, *options, filename, *_LINKING, "-o", "kernel.so"]
+    arguments = [*command, *FLAGS, *options, filename, *_LINKING, "-o", "kernel.so"]
     key = cache.digest(source, arguments, name, platform.system(), platform.machine(), _c_library())
     if parts := cache.load(key):
         return HostBinary(parts["library"], parts["log"].decode(), name, cached=True)

@@ -33,7 +33,7 @@ WHEEL_LIB = $(wildcard $(dir $(shell command -v $(NVCC)))../lib/libcudart_static
 
 def compile_flags(bundle: Bundle) -> list[str]:
     if bundle.on_host:
-        return list(cc._FLAGS)
+        return list(cc.FLAGS)
     standard = ["-std=c++17"] * (not any(each.startswith(("-std", "--std")) for each in user_options(bundle)))
     return ["-O2", *standard, *arch_flags(bundle.arch), *user_options(bundle)]
 
