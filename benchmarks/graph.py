@@ -1,4 +1,4 @@
-"""Graph hints against their targets: a real layer's figures, their gain on this CPU, and the time to derive them.
+"""Graph hints: a real layer's figures, their measured gain on this CPU, and the time to derive them.
 
     python benchmarks/graph.py [--model MODEL] [--seconds 5] [--only layer|host|derive]
 
@@ -72,9 +72,10 @@ def deep_model(tokens: int, weights: str) -> dict[str, Any]:
         parameters |= {f"w_down{i}": {"shape": [576, 1536]}, f"s{i}": {"shape": [576]}}
         written = f"""
             norm{i} rmsnorm {x} s{i}; q{i} matmul norm{i} w_q{i}; k{i} matmul norm{i} w_k{i};
-            v{i} matmul norm{i} w_v{i}; mixed{i} mul q{i} k{i}; o{i} matmul mixed{i} w_o{i}; h{i} add {x} o{i};
-            f{i} rmsnorm h{i} s{i}; gate{i} matmul f{i} w_gate{i}; up{i} matmul f{i} w_up{i}; act{i} silu gate{i};
-            gated{i} mul act{i} up{i}; down{i} matmul gated{i} w_down{i}; out{i} add h{i} down{i}"""
+            v{i} matmul norm{i} w_v{i}; mixed{i} mul q{i} k{i}; o{i} matmul mixed{i} w_o{i};
+            h{i} add {x} o{i}; f{i} rmsnorm h{i} s{i}; gate{i} matmul f{i} w_gate{i};
+            up{i} matmul f{i} w_up{i}; act{i} silu gate{i}; gated{i} mul act{i} up{i};
+            down{i} matmul gated{i} w_down{i}; out{i} add h{i} down{i}"""
         for name, op, *inputs in map(str.split, written.split(";")):
             nodes[name] = {"op": op, "inputs": inputs}
         outputs, x = [*outputs, f"v{i}"], f"out{i}"

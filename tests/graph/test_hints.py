@@ -1,4 +1,4 @@
-"""Each hint is derived and changes what runs, with the result still right; and each is refused when illegal."""
+"""Each hint is derived and changes what runs, with the result still right; each is refused when illegal."""
 
 from dataclasses import replace
 
@@ -28,6 +28,7 @@ WIDE = written(
     up=(256, 64),
     down=(32, 256),
 )
+DETOUR = written({"a": "matmul x w", "b": "matmul x w", "c": "relu a", "d": "mul b c"}, "d", w=(64, 64))
 NORMS = written({"a": "rmsnorm x w", "b": "silu a", "c": "mul b x", "d": "rmsnorm c w"}, "d", w=(64,))
 
 
@@ -168,6 +169,7 @@ REFUSALS = [
     (BLOCK, H100, "FuseNodes: [q]", "at least 2 nodes"),
     (BLOCK, H100, "FuseNodes: [1, 99]", "there is no node 99"),
     (BLOCK | {"tokens": 256, "dtype": "bf16"}, H100, "FuseNodes: [gate, up, act, gated]", "one product only"),
+    (DETOUR, H100, "FuseNodes: [a, b, d]", "c would have to run in the middle of them"),
     (WIDE, H100, "FuseNodes: [a, b]", "c needs its input in a buffer of its own"),
     (BLOCK, H100, "Parallelize: [gate, down]", "there is a path between them"),
     (BLOCK, CPU, "Parallelize: [gate, up]", "the host has no streams"),
@@ -210,6 +212,12 @@ def test_a_forced_hint_wins_over_derived_ones_and_a_forbidden_one_makes_way():
     assert {"{Parallelize:[q,k]}", "{InPlaceOp:act}", "{FuseNodes:[o,h]}"} <= set(hinted.named)
     assert not [name for name in hinted.named if name.startswith(("{Prefetch", "{FuseNodes:[down"))]
     hinted.check()
+
+
+def test_leaving_a_fusion_out_adds_no_launch_for_a_request():
+    hinted = Hinted(BLOCK, force={"FuseNodes": ["gate", "act"]}, forbid={"FuseNodes": ["q", "k", "v"]})
+    tried = trials(hinted.planner, hinted.derivation.hints)
+    assert max(each.without.figures()["launches"] for each in tried) == hinted.change("launches")[1] + 1
 
 
 def test_derived_hints_are_given_up_if_they_stand_in_the_way():

@@ -19,6 +19,7 @@ from tilesweep.stages.plan import place
 from tilesweep.stages.record import Archive
 
 USUAL_PRESET = "llama_block"
+_NO_GRAPH = f"there is no graph; choose a preset, such as graph={USUAL_PRESET}"
 _IN_PLACE_OF = {
     "problem.m": "graph.tokens",
     "problem.dtype": "graph.dtype",
@@ -39,6 +40,8 @@ def graph_composer(
     """With the usual preset if the config has no graph. A graph's file need not list a key that is set."""
     keys = [_key_of(each) for each in overrides]
     chosen = [f"++{each}" if each.startswith("graph.") else each for each in overrides]
+    if any(each.lstrip("+").lower() == "graph=null" for each in overrides):
+        raise InputError(_NO_GRAPH)
     if "graph" not in keys:
         # Only a group or an experiment could bring a graph.
         groups = [
@@ -60,7 +63,7 @@ def read_graph_job(config: DictConfig) -> GraphJob:
         instead = f"use {_IN_PLACE_OF[key]}" if key in _IN_PLACE_OF else "its shapes come from graph.sizes"
         raise InputError(f"a graph has no {key}; {instead}")
     if not isinstance(written := values["graph"], dict):
-        raise InputError(f"there is no graph; choose a preset, such as graph={USUAL_PRESET}")
+        raise InputError(_NO_GRAPH)
 
     job = read_job(config, hydra, "graph")
     plain = job.requests[0]

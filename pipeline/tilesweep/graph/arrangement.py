@@ -153,6 +153,8 @@ class Arrangement:
 
     def _require_no_detour(self, unit: Unit) -> None:
         graph, inside = self.graph, set(unit.nodes)
+        if not any(tensor in graph.producer for tensor in unit.inputs(graph)[1:]):
+            return  # a path could come back only through a computed operand
         waiting = [n for tensor in unit.results(graph) for n in graph.readers[tensor] if n not in inside]
         seen = set(waiting)
         while waiting:

@@ -61,9 +61,5 @@ def _read(schedule: Schedule, task: Task) -> list[BufferSpec]:
 
 
 def _overlap(schedule: Schedule, first: BufferSpec, second: BufferSpec) -> bool:
-    a, b = schedule.homes[first.name], schedule.homes[second.name]
-    return (
-        a.allocation == b.allocation
-        and a.offset < b.offset + second.nbytes
-        and b.offset < a.offset + first.nbytes
-    )
+    (a, a_start, a_end), (b, b_start, b_end) = schedule.spans[first.name], schedule.spans[second.name]
+    return a == b and a_start < b_end and b_start < a_end

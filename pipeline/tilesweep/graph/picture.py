@@ -79,8 +79,10 @@ def _edge(source: tuple[int, int], target: tuple[int, int]) -> Markup:
     rows = (y1 - y0) // (_HEIGHT + _GAP)
     if rows == 1:
         path = f"M{x0 + _WIDTH // 2} {y0 + _HEIGHT}L{x1 + _WIDTH // 2} {y1}"
+    elif max(x0, x1) > _MARGIN:  # along the gaps, so that it passes under no box
+        path = f"M{x0} {y0 + _HEIGHT - 12}h{-_GAP // 2}V{y1 - _GAP // 3}H{x1 + _WIDTH - _GAP}V{y1}"
     else:
-        out, y0, y1 = min(x0, x1) - min(12 * rows, _MARGIN), y0 + _HEIGHT - 12, y1 + 12
+        out, y0, y1 = x0 - min(12 * rows, _MARGIN), y0 + _HEIGHT - 12, y1 + 12
         path = f"M{x0} {y0}C{out} {y0} {out} {y1} {x1} {y1}"
     return tag("path", d=path, fill="none", stroke=_SOFT)
 

@@ -18,6 +18,8 @@ from tilesweep.stages.request import Checks
 from tilesweep.tracking.provenance import provenance
 from tilesweep.tracking.result import Result, Status
 
+_MOST_TENSORS = 32  # listed in a result's config, where each becomes an MLflow parameter
+
 
 @dataclass(frozen=True)
 class GraphRequest:
@@ -43,7 +45,8 @@ class GraphRequest:
         matrices = [each for each in graph.tensors if each.kind is Kind.WEIGHT and len(each.shape) == 2]
         formats = "+".join(dict.fromkeys(each.format for each in matrices)) or str(WeightFormat.DENSE)
         about = {"name": graph.name, "tokens": first.shape[0], "dtype": str(first.dtype), "weights": formats}
-        shapes = [f"{each.name}:{each.type}" for each in graph.tensors if each.kind is not Kind.VALUE]
+        given = [each for each in graph.tensors if each.kind in (Kind.INPUT, Kind.WEIGHT)]
+        shapes = {each.name: each.type for each in given[:_MOST_TENSORS]}
         config = {
             "graph": {**about, **self.source, "tensors": shapes, **wished},
             "kernel": {"name": self.kernel.name if self.kernel else "auto"},
@@ -53,7 +56,9 @@ class GraphRequest:
         }
         # Results are ranked together by this text, so graphs that differ in any way must differ in it.
         sources = [each.source and each.source.name for each in graph.tensors]
-        structure = cache.digest(repr(graph.nodes), [each.type for each in graph.tensors], shapes, sources)
+        structure = cache.digest(
+            repr(graph.nodes), [f"{t.name} {t.kind} {t.type}" for t in graph.tensors], sources
+        )
         problem = (
             f"{graph.name} {first.type}{f' {formats}' * (formats != WeightFormat.DENSE)} #{structure[:6]}"
         )

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tilesweep.errors import BuildError, InputError, Rejected
+from tilesweep.executors.host.executor import load_warnings
 from tilesweep.executors.opening import worker_for
 from tilesweep.executors.timing import Timing, measurement
 from tilesweep.files import write_atomically
@@ -152,7 +153,7 @@ def _measure(
     result.metrics |= measured.metrics | {"graph.before.measured.time_us": plain.median_us}
     fill = "normal activations, real weights" if request.source else "normal"
     result.conditions = measured.conditions | {"fill": fill}
-    result.warnings += measured.warnings
+    result.warnings += [*measured.warnings, *([] if request.placement.emulates else load_warnings())]
     return found.proof, others
 
 

@@ -1,5 +1,6 @@
 """Schedule: waves of tasks, and a place in memory for every buffer. All executors run the same one."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -54,6 +55,11 @@ class Schedule:
     @property
     def calls(self) -> Iterator[Call]:
         return (call for task in self.tasks for call in task.calls)
+
+    @functools.cached_property
+    def spans(self) -> dict[str, tuple[str, int, int]]:
+        """By buffer: its allocation, and its first byte and its end in that."""
+        return {name: (*home, home.offset + self.buffers[name].nbytes) for name, home in self.homes.items()}
 
     def programs(self) -> list[Program]:
         return list(dict.fromkeys(each.program for call in self.calls for each in (call, *call.parts)))

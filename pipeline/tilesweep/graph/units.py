@@ -1,5 +1,6 @@
 """Unit: the nodes that run as one launch, and the matmul plans that the registry makes for them."""
 
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -31,7 +32,7 @@ class Unit:
     strands: tuple[Strand, ...]
     tile_size: int | None = None
 
-    @property
+    @functools.cached_property
     def nodes(self) -> tuple[int, ...]:
         return tuple(itertools.chain(*self.strands))
 
@@ -115,18 +116,21 @@ class Planner:
             if tensor.dtype is not DType.F32:
                 raise Rejected(f"the host works in f32, and {tensor.name} is {tensor.dtype}")
         self._plans: dict[tuple[Problem, int | None], Plan | str] = {}
+        self._of_unit: dict[Unit, list[Plan]] = {}
 
     def plans(self, unit: Unit) -> list[Plan]:
         """One for a stack, else one for each strand of a matmul; none for other units. Raises Rejected."""
         if unit.op(self.graph) != MATMUL:
             return []
+        if unit in self._of_unit:
+            return self._of_unit[unit]
         problems = [self._problem(strand) for strand in unit.strands]
         if unit.is_stack:
             problems = [replace(problems[0], n=sum(problem.n for problem in problems))]
         plans = [self._plan(problem, unit.tile_size) for problem in problems]
         if len(plans) > 1:
             in_turn.require_possible(plans)
-        return plans
+        return self._of_unit.setdefault(unit, plans)
 
     def _problem(self, strand: Strand) -> Problem:
         graph = self.graph

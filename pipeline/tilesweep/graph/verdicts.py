@@ -58,11 +58,18 @@ def trials(planner: Planner, applied: Sequence[OptimizationHint]) -> list[Trial]
     for hint in applied:
         is_alone = len(apart) <= _MOST_TRIALS and not isinstance(hint, hints.PreAllocate)
         groups[hint if is_alone else type(hint)].append(hint)
+    uncarried = {each for requests in arranged(planner, applied).beside.values() for each in requests}
 
     def trial(group: Sequence[OptimizationHint]) -> Trial:
         left_out = set(group)
         rest = [hint for hint in applied if hint not in left_out]
-        return Trial(tuple(group), make_schedule(arranged(planner, rest)))
+        arrangement = arranged(planner, rest)
+        # A request that has lost its carrier must not add a launch, which would flatter what was left out.
+        arrangement.beside = {
+            place: [each for each in requests if each in uncarried]
+            for place, requests in arrangement.beside.items()
+        }
+        return Trial(tuple(group), make_schedule(arrangement))
 
     return [trial(group) for group in groups.values()]
 

@@ -55,9 +55,13 @@ class HostExecutor:
             warnings.append(f"no baseline: NumPy's BLAS cannot be held to {threads} threads")
         if threads > cpu.sms:
             warnings.append(f"{threads} threads share the {cpu.sms} cores that this process may use")
-        if (load := os.getloadavg()[0]) > (os.cpu_count() or 1) + 1:
-            warnings.append(f"the machine is busy (load average {load:.0f}), so do not trust these times")
-        return replace(result, warnings=(*result.warnings, *warnings))
+        return replace(result, warnings=(*result.warnings, *warnings, *load_warnings()))
+
+
+def load_warnings() -> list[str]:
+    if (load := os.getloadavg()[0]) > (os.cpu_count() or 1) + 1:
+        return [f"the machine is busy (load average {load:.0f}), so do not trust these times"]
+    return []
 
 
 def _run_guarded(job: Job, index: int, at_end: bool) -> dict[str, Guarded]:
