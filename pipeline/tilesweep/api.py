@@ -37,8 +37,9 @@ def run_all(overrides: Sequence[str] = ()) -> list[Result]:
 
 
 def _run_job(job: Job, folder: Path, sweep: Path | None = None) -> list[Result]:
+    archive = job.archive
     runs = [(prepare(request), place) for request, place in job.placed(folder)]
-    return [job.archive.finished(each) or job.archive.execute(each, place, sweep) for each, place in runs]
+    return [archive.finished(each.result) or archive.execute(each, place, sweep) for each, place in runs]
 
 
 def _listed(overrides: Sequence[str]) -> list[str]:

@@ -91,6 +91,10 @@ def test_a_pattern_runs_each_distinct_shape_and_quantises_on_request():
         ("problem.m=many", "problem.m=many: Value 'many'"),
         ("problem.m=1,2", "add -m"),
         ("problem.epilogue=[bias", "cannot read the list"),
+        ("problem=null", "a group takes the name of a preset"),
+        ("decisions=3", "a group takes the name of a preset"),
+        ("decisions.unroll_loop=4", "keys of its own: decisions.unroll_loop.factor"),
+        ("tiling.tile_size=[16,8,16]", "keys of its own: tiling.tile_size.m, tiling.tile_size.n"),
         ("kernel=mmma", "did you mean mma?"),
         ("load_width=int3", "not one of char4, int4"),
         ("target=h101", "did you mean h100?"),
@@ -133,7 +137,7 @@ def test_a_dry_run_counts_and_runs_nothing(tmp_path, capsys):
 
 
 def test_hydras_flags_work_in_any_position(capsys):
-    assert main(["problem.m=7", "--cfg", "job", "kernel=MMA"]) == 0
+    assert main(["problem.m=7", "--cfg", "job", "kernel=MMA", "tiling=null"]) == 0
     printed = capsys.readouterr().out
     assert "m: 7" in printed and "name: mma" in printed
 

@@ -85,7 +85,7 @@ def test_your_own_graph_needs_only_its_own_keys(tmp_path):
         (["tune.budget=3"], "read only by `tilesweep tune`"),
         (["validate.shapes=[1,2,3]"], "a graph has no validate.shapes"),
         (["benchmark.baseline=false"], "cannot be honoured"),
-        (["graph=null"], "there is no graph"),
+        (["graph=null"], "a group takes the name of a preset"),
         (["graph.modle=x"], "did you mean graph.model"),
         (["graph.tokens=1,2"], "add -m"),
         (["target=host", "graph.dtype=f16"], "the host works in f32"),

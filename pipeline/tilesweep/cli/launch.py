@@ -121,7 +121,7 @@ class _Task:
             for request, folder in placed:
                 run, total = prepare(request), self.jobs * len(placed)
                 self._situate(run)
-                if earlier := job.archive.finished(run):
+                if earlier := job.archive.finished(run.result):
                     result = earlier
                     if self.sweep is None:  # a sweep sends what is missing as it closes
                         job.archive.record(result)

@@ -19,7 +19,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--dry-run", action="store_true")
     flags = parser.parse_intermixed_args(arguments)
     composer = Composer.from_flags(flags)
-    if _answer_hydra_flags(composer, flags, parser):
+    if answer_hydra_flags(composer, flags, parser):
         return 0
     if flags.dry_run:
         return _dry_run(composer)
@@ -39,7 +39,7 @@ def summarise(outcome: Outcome) -> None:
         print(f"tilesweep: {error}", file=sys.stderr)
 
 
-def _answer_hydra_flags(
+def answer_hydra_flags(
     composer: Composer, flags: argparse.Namespace, parser: argparse.ArgumentParser
 ) -> bool:
     """True if a flag asked only for information."""
@@ -68,8 +68,13 @@ def _dry_run(composer: Composer) -> int:
     for overrides in composer.expand():
         config = composer.compose(overrides)
         reasons.update(prepare(each).result.reason for each in read_job(config, config.hydra).requests)
-    legal = reasons.pop(None, 0)
-    print(f"{legal + reasons.total()} configs: {legal} legal, {reasons.total()} rejected")
+    return count_legal(reasons)
+
+
+def count_legal(reasons: Counter[str | None]) -> int:
+    """Print a dry run's outcome and give its exit status. A legal config's reason is None."""
+    total, legal = reasons.total(), reasons.pop(None, 0)
+    print(f"{total} config{'s' * (total != 1)}: {legal} legal, {reasons.total()} rejected")
     for reason, count in reasons.most_common(_REASONS_SHOWN):
         print(f"  {count:>4} × {reason}")
     return 0 if legal else 2

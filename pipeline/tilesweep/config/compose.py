@@ -25,7 +25,7 @@ from tilesweep.errors import InputError
 
 # Hydra composes every job before it starts the first, at about 0.1 s each.
 MAX_JOBS = 5000
-_PRESET_GROUPS = ("problem", "kernel", "tiling", "decisions", "schedule")
+_PRESET_GROUPS = ("problem", "kernel", "tiling", "decisions", "schedule", "experiment", "launcher", "graph")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -93,16 +93,18 @@ class Composer:
         return parsed
 
     def _with_preset_names(self, override: str) -> str:
-        """`kernel=MMA` means the option that is spelt `mma`."""
+        """`kernel=MMA` means the option that is spelt `mma`, and null is `auto`, as for any setting."""
         key, _, value = override.partition("=")
-        if key not in _PRESET_GROUPS or value == value.lower():
+        group = key.lstrip("+")
+        if group not in _PRESET_GROUPS or (value == value.lower() and "null" not in value):
             return override
-        options = self.loader.get_group_options(key)
-        names = [
-            name if name in options or name.lower() not in options else name.lower()
-            for name in value.split(",")
-        ]
-        return f"{key}={','.join(names)}"
+        options = self.loader.get_group_options(group)
+
+        def spelt(name: str) -> str:
+            usual = "auto" if name.lower() == "null" else name.lower()
+            return usual if name not in options and usual in options else name
+
+        return f"{key}={','.join(map(spelt, value.split(',')))}"
 
 
 def _length(override: Override) -> int:

@@ -40,8 +40,6 @@ def graph_composer(
     """With the usual preset if the config has no graph. A graph's file need not list a key that is set."""
     keys = [_key_of(each) for each in overrides]
     chosen = [f"++{each}" if each.startswith("graph.") else each for each in overrides]
-    if any(each.lstrip("+").lower() == "graph=null" for each in overrides):
-        raise InputError(_NO_GRAPH)
     if "graph" not in keys:
         # Only a group or an experiment could bring a graph.
         groups = [

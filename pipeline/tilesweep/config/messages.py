@@ -50,6 +50,10 @@ def short_errors() -> Iterator[None]:
         raise InputError("a config file is not valid YAML: " + " ".join(str(error).split())) from None
     except UnicodeDecodeError as error:
         raise InputError(f"a config file is not UTF-8 text ({error.reason}); save it as UTF-8") from None
+    except ValueError as error:
+        if not str(error).startswith("Config group override"):
+            raise
+        raise InputError("a group takes the name of a preset, as in problem=small or tiling=auto") from None
 
 
 def _shortened(error: Exception) -> InputError:
@@ -79,5 +83,9 @@ def _shortened(error: Exception) -> InputError:
     if cause.full_key and re.match(r"Key '.*' (is )?not in", first_line):
         return unknown_key(str(cause.full_key))
     override = re.search(r"Error merging override (.*)", text)
+    section = f"{override[1].partition('=')[0]}." if override else "."
+    inside = [key for key in flatten(asdict(Config())) if key.startswith(section)]
+    if inside and re.match("Invalid type assigned|Cannot merge", first_line):
+        return InputError(f"{section[:-1]} has keys of its own: {', '.join(inside)}")
     where = override[1] if override else cause.full_key or text.splitlines()[0]
     return InputError(f"{where}: {first_line}")

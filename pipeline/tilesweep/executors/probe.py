@@ -29,7 +29,8 @@ def probe() -> Probe:
     try:
         ctypes.CDLL(DRIVER_LIBRARY)
     except OSError:
-        fix = f"if this machine has an NVIDIA GPU, install driver {toolkit.OLDEST_DRIVERS[toolkit.major()]} or later"
+        oldest = toolkit.OLDEST_DRIVERS[toolkit.major()]
+        fix = f"if this machine has an NVIDIA GPU, install driver {oldest} or later"
         return Probe(reason="no NVIDIA driver is installed", fix=fix)
     try:
         found = worker("gpu").call(_inspect, timeout=_TIMEOUT)

@@ -11,7 +11,7 @@ from tilesweep.spec.plan import Precision
 from tilesweep.spec.tile_map import Region
 from tilesweep.spec.types import DType, WeightFormat
 from tilesweep.validation.arrays import Array
-from tilesweep.validation.compare import _HALF_STEP, Verdict, _judge
+from tilesweep.validation.compare import HALF_STEP, Verdict, judge
 from tilesweep.validation.inputs import GROUP
 from tilesweep.validation.reference import Expected, apply_step, product, stored_as
 
@@ -63,16 +63,16 @@ class Judge:
         if int8:
             values, scales = (each.reshape(len(self.stored[tensor]), -1)[rows] for each in int8)
             steps = np.abs(a).reshape(*scales.shape, GROUP).max(axis=-1) / 127
-            allowed = Expected(a[None], _HALF_STEP * np.repeat(steps, GROUP, axis=-1)[None])
+            allowed = Expected(a[None], HALF_STEP * np.repeat(steps, GROUP, axis=-1)[None])
             a = values * np.repeat(scales.astype(np.float64), GROUP, axis=-1)
             name = f"the quantised {graph.tensors[head.inputs[0]].name}"
-            if (quantiser := _judge(a[None], allowed, region._replace(cols=range(a.shape[1])), name)).failure:
+            if (quantiser := judge(a[None], allowed, region._replace(cols=range(a.shape[1])), name)).failure:
                 return quantiser
         for cols in _chunks(region.cols, a.shape[1]):
             box = rows, _slice(cols)
             expected = stored_as(self._expected(tensor, box, a, precision), graph.tensors[tensor].dtype)
             batched, name = Expected(*(part[None] for part in expected)), graph.tensors[tensor].name
-            verdicts.append(_judge(self.stored[tensor][box][None], batched, region._replace(cols=cols), name))
+            verdicts.append(judge(self.stored[tensor][box][None], batched, region._replace(cols=cols), name))
         return max(verdicts, key=lambda verdict: verdict.error_ratio)
 
     def _carried(self, node: Node) -> int | None:

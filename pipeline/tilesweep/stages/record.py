@@ -35,9 +35,9 @@ class Archive:
     def tracker(self) -> Tracker | None:
         return _tracker(self.output_dir, self.uri, self.experiment) if self.tracked else None
 
-    def finished(self, run: Run) -> Result | None:
+    def finished(self, planned: Result) -> Result | None:
         """With `resume`, the latest result of this config on the same code, device, checks and method."""
-        path = _index(self.output_dir).get(_identity(run.result)) if self.resume else None
+        path = _index(self.output_dir).get(_identity(planned)) if self.resume else None
         return Result.load(path) if path else None
 
     def execute(self, run: Run, folder: Path, sweep: Path | None = None) -> Result:

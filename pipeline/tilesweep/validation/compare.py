@@ -19,7 +19,7 @@ from tilesweep.validation.reference import Expected
 # Stands for an infinite ratio (a NaN, or any error where none is allowed), which JSON cannot hold.
 WORST_RATIO = 1e30
 # A scale is a rounded quotient, and a value is multiplied by its rounded inverse before it is rounded.
-_HALF_STEP = 0.5 + 127 * 2.0**-21
+HALF_STEP = 0.5 + 127 * 2.0**-21
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ def compare(job: Job, inputs: Inputs, regions: Sequence[Region] | None = None) -
     plan = job.plan
     whole = Region.whole(plan.problem.shape)
     if plan.hooks.reference:
-        return _judge(job.arrays["out"], _from_hook(job, inputs), whole, "out")
+        return judge(job.arrays["out"], _from_hook(job, inputs), whole, "out")
     verdicts = []
     for region in regions or (whole,):
         for batch in region.batches:
@@ -42,7 +42,7 @@ def compare(job: Job, inputs: Inputs, regions: Sequence[Region] | None = None) -
                 a, quantiser = _own_activations(job, a, one)
                 if quantiser.failure:
                     return quantiser
-            verdicts.append(_judge(job.arrays["out"][one.slices], _expected(job, inputs, a, one), one, "out"))
+            verdicts.append(judge(job.arrays["out"][one.slices], _expected(job, inputs, a, one), one, "out"))
     return max(verdicts, key=lambda verdict: verdict.error_ratio)
 
 
@@ -79,8 +79,8 @@ def _own_activations(job: Job, a: Array, region: Region) -> tuple[Array, Verdict
     with np.errstate(invalid="ignore"):
         own = values * np.repeat(scales.astype(np.float64), GROUP, axis=-1)
     steps = np.abs(a).reshape(*scales.shape, GROUP).max(axis=-1) / 127
-    allowed = Expected(a, _HALF_STEP * np.repeat(steps, GROUP, axis=-1))
-    return own, _judge(own, allowed, region._replace(cols=range(problem.k)), "the quantised a")
+    allowed = Expected(a, HALF_STEP * np.repeat(steps, GROUP, axis=-1))
+    return own, judge(own, allowed, region._replace(cols=range(problem.k)), "the quantised a")
 
 
 def _from_hook(job: Job, inputs: Inputs) -> Expected:
@@ -96,7 +96,7 @@ def _from_hook(job: Job, inputs: Inputs) -> Expected:
     return reference.stored_as(Expected(values, bound), problem.out_dtype)
 
 
-def _judge(output: Array, expected: Expected, region: Region, name: str) -> Verdict:
+def judge(output: Array, expected: Expected, region: Region, name: str) -> Verdict:
     with np.errstate(all="ignore"):
         got = output.astype(np.float64)
         error = np.abs(got - expected.values)

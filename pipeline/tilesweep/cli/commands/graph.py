@@ -2,20 +2,19 @@
 
 import contextlib
 import sys
+from collections import Counter
 from pathlib import Path
-from typing import cast
 
 from hydra.types import RunMode
 
-from tilesweep.cli import run as plain_run
 from tilesweep.cli.launch import Outcome, terminal
+from tilesweep.cli.run import answer_hydra_flags, count_legal
 from tilesweep.config.compose import hydra_parser
 from tilesweep.config.graphs import GraphJob, as_typed, graph_composer, read_graph_job
 from tilesweep.config.messages import short_errors
 from tilesweep.errors import InputError
 from tilesweep.graph.run import execute, prepare
 from tilesweep.graph.summary import show
-from tilesweep.stages.pipeline import Run
 from tilesweep.tracking.result import Result
 
 _HELP = f"""\
@@ -41,7 +40,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--dry-run", action="store_true")
     flags = parser.parse_intermixed_args(arguments)
     composer = graph_composer(flags.overrides, flags.config_dir or flags.config_path, flags.config_name)
-    if plain_run._answer_hydra_flags(composer, flags, parser):
+    if answer_hydra_flags(composer, flags, parser):
         return 0
     master = composer.compose(mode=RunMode.MULTIRUN)
     if not str(master.hydra.launcher._target_).endswith("BasicLauncher"):
@@ -50,10 +49,7 @@ def main(arguments: list[str]) -> int:
     configs = [composer.compose(each) for each in composer.expand(master)] if sweeps else [composer.compose()]
     jobs = [read_graph_job(config) for config in configs]
     if flags.dry_run:
-        reasons = [reason for job in jobs if (reason := prepare(job.request).result.reason)]
-        print(f"{len(jobs)} configs: {len(jobs) - len(reasons)} legal, {len(reasons)} rejected")
-        print("".join(f"  {reason}\n" for reason in dict.fromkeys(reasons)), end="")
-        return 0 if len(reasons) < len(jobs) else 2
+        return count_legal(Counter(prepare(job.request).result.reason for job in jobs))
 
     with short_errors():
         folder = Path(configs[0].hydra["sweep" if sweeps else "run"].dir).expanduser().resolve()
@@ -85,7 +81,7 @@ def _run(job: GraphJob, folder: Path, sweep: Path | None, place: tuple[int, int]
     if job.request.placement.notice:
         terminal().notice(job.request.placement.notice)
     terminal().progress(*place, run.result.name)
-    if (result := archive.finished(cast(Run, run))) is None:  # it reads only the run's result
+    if (result := archive.finished(run.result)) is None:
         if archive.tracker:
             archive.tracker.warm_up()
         result = execute(run, folder)
