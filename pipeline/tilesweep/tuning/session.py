@@ -105,7 +105,9 @@ class Tune:
 
     def _execute(self, sweep: Path, run: Run, folder: Path) -> Result:
         number, terminal = int(folder.name) + 1, self.terminal
-        terminal.progress(number, self.options.budget, run.result.name)
+        budget, space = self.options.budget, self.options.space
+        ends_sooner = budget and space and math.prod(map(len, space.values())) < budget
+        terminal.progress(number, None if ends_sooner else budget, run.result.name)
         try:
             result = replace(self.archive, resume=False).execute(run, folder, sweep)
         finally:
