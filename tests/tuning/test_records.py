@@ -77,13 +77,13 @@ def test_resume_reuses_no_timing_from_another_shape_device_or_compiler(tmp_path,
     request = Request(f32(8, 8, 8), kernel_named("host_gemm"), target="host")
     prepare(request).result.save(tmp_path / "run")
     archive = Archive(tmp_path, tracked=False, resume=True)
-    assert archive.finished(prepare(request))
-    assert not archive.finished(prepare(replace(request, problem=f32(8, 8, 9))))
+    assert archive.finished(prepare(request).result)
+    assert not archive.finished(prepare(replace(request, problem=f32(8, 8, 9))).result)
     with monkeypatch.context() as patch:
         patch.setattr(planning, "this_cpu", lambda: replace(CPU, model="another"))
-        assert not archive.finished(prepare(request))
+        assert not archive.finished(prepare(request).result)
     monkeypatch.setattr(cc, "_version", lambda command: "another cc")
-    assert not archive.finished(prepare(request))
+    assert not archive.finished(prepare(request).result)
 
 
 @pytest.mark.parametrize(

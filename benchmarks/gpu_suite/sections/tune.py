@@ -145,4 +145,4 @@ def _ranks(values: Sequence[float]) -> list[float]:
     return [sum(other < value for other in values) + values.count(value) / 2 for value in values]
 
 
-SECTIONS = (Section("tune", 55, 48, _run),)
+SECTIONS = (Section("tune", 52, 48, _run),)
