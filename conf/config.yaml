@@ -11,6 +11,9 @@ defaults:
   - override hydra/job_logging: none
 
 hydra:
+  callbacks:
+    forget_configs:
+      _target_: tilesweep.config.callbacks.ForgetConfigs
   job:
     chdir: false
   run:
