@@ -48,7 +48,7 @@ class HostGemm(HostCode):
         if streams:
             tiling = _streaming(problem, tile, threads, slices, _STREAMED[self.packs])
         else:
-            tiling = _blocked(problem, target, tile, threads, slices)
+            tiling = _blocked(problem, target, tile, threads, slices, packs=bool(self.packs))
         prefetch = int(streams and not self.packs)
         return self.choices(problem, settings, tiling, unroll=1, prefetch=prefetch, threads=threads)
 
@@ -90,7 +90,9 @@ def _streaming(
     return TilingScheme(tile, partition, StageSize(1, 1), GlobalPartitionSize(1, stages))
 
 
-def _blocked(problem: Problem, target: Target, tile: TileSize, threads: int, slices: int) -> TilingScheme:
+def _blocked(
+    problem: Problem, target: Target, tile: TileSize, threads: int, slices: int, packs: bool
+) -> TilingScheme:
     """The weights of a K step fill half of L2, and a tile's rows of activations sweep across them."""
     deep = even_part(ceil_div(problem.k, tile.k), min(_DEPTH, problem.k // slices) // tile.k)
     panel_bytes = deep * tile.k * tile.n * DType.F32.itemsize
@@ -98,8 +100,11 @@ def _blocked(problem: Problem, target: Target, tile: TileSize, threads: int, sli
     wide = even_part(panels, min(target.l2_bytes // 2 // panel_bytes, 256 // tile.n))
     tall = even_part(tiles_down, _ROWS // tile.m)
     if threads > 1:
+        # Each block packs its weights anew, so then threads share out the columns before the rows.
+        blocks = threads * (2 if packs else _BLOCKS_A_THREAD)
+        wide = min(wide, ceil_div(problem.batch * slices * panels, blocks)) if packs else wide
         columns = problem.batch * slices * ceil_div(panels, wide)
-        tall = min(tall, ceil_div(tiles_down, ceil_div(threads * _BLOCKS_A_THREAD, columns)))
+        tall = min(tall, ceil_div(tiles_down, ceil_div(blocks, columns)))
     return TilingScheme(tile, PartitionSize(1, wide, deep), StageSize(tall, 1))
 
 
