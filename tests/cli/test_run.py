@@ -95,6 +95,8 @@ def test_a_pattern_runs_each_distinct_shape_and_quantises_on_request():
         ("decisions=3", "a group takes the name of a preset"),
         ("decisions.unroll_loop=4", "keys of its own: decisions.unroll_loop.factor"),
         ("tiling.tile_size=[16,8,16]", "keys of its own: tiling.tile_size.m, tiling.tile_size.n"),
+        ("graph.model=model.safetensors", "read only by `tilesweep graph`"),
+        ("tune.space.k_slices=2", "read only by `tilesweep tune`"),
         ("kernel=mmma", "did you mean mma?"),
         ("load_width=int3", "not one of char4, int4"),
         ("target=h101", "did you mean h100?"),

@@ -192,7 +192,9 @@ def test_every_variant_compiles_without_warnings(kernel):
     cpu = replace(CPU, features=kernel.kernel.isa.features)
     for one in with_one_packing(kernel):
         plan = one.plan(problem_for(one, epilogue=["bias", "gelu"]), cpu)
-        strict = replace(plan.program, options=(*plan.program.options, "-Wall", "-Wno-unused-function", "-Werror"))
+        strict = replace(
+            plan.program, options=(*plan.program.options, "-Wall", "-Wno-unused-function", "-Werror")
+        )
         assert build(replace(plan, program=strict)).library
 
 

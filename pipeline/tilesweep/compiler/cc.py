@@ -22,7 +22,7 @@ _LINKING = ("-shared", "-fPIC", "-pthread", "-lm")
 
 def compile_c(source: str, options: Sequence[str] = (), filename: str = "kernel.c") -> HostBinary:
     command = find_compiler()
-    name = _version(command)
+    name = version(command)
     arguments = [*command, *FLAGS, *options, filename, *_LINKING, "-o", "kernel.so"]
     key = cache.digest(source, arguments, name, platform.system(), platform.machine(), _c_library())
     if parts := cache.load(key):
@@ -54,7 +54,7 @@ def find_compiler() -> tuple[str, ...]:
 
 
 @functools.cache
-def _version(command: tuple[str, ...]) -> str:
+def version(command: tuple[str, ...]) -> str:
     return _run([*command, "--version"]).partition("\n")[0].strip()
 
 

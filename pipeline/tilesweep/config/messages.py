@@ -29,8 +29,17 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def other_command(key: str) -> InputError:
+    """For a key of the `tune` or `graph` group, given to a command that does not read it."""
+    owner = key.partition(".")[0]
+    what = "a graph" if owner == "graph" else key
+    return InputError(f"{what} is read only by `tilesweep {owner}`; use that command, or leave it out")
+
+
 def unknown_key(key: str) -> InputError:
     known = list(flatten(asdict(Config())))
+    if key.startswith("tune.space.") or key == "graph.model":
+        return other_command(key)
     if key.startswith("kernel."):
         return InputError(f"unknown key {key}; this kernel's config does not have it")
     # A short form such as `k_slices` or `m` means the key that ends with it.

@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from tilesweep.config.arguments import quote
-from tilesweep.config.messages import flatten, short_errors, unknown_key
+from tilesweep.config.messages import flatten, other_command, short_errors, unknown_key
 from tilesweep.config.problems import read_problems, read_shapes
 from tilesweep.config.schema import Config
 from tilesweep.errors import InputError
@@ -125,8 +125,7 @@ def refuse_other_commands(keys: Iterable[str], command: str = "") -> None:
     """Takes keys or whole overrides."""
     for key in (each.partition("=")[0].lstrip("+") for each in keys):
         if (owner := key.partition(".")[0]) in _COMMANDS and owner != command:
-            what = "a graph" if owner == "graph" else key
-            raise InputError(f"{what} is read only by `tilesweep {owner}`; use that command, or leave it out")
+            raise other_command(key)
 
 
 def _kernel(config: Any, hydra: Any, keys_typed: set[str]) -> DynKernel | None:

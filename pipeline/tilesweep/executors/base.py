@@ -70,3 +70,6 @@ class Executor(Protocol):
 class HardwareExecutor(Executor, Protocol):
     def measure(self, job: Job, method: Method) -> Measurement:
         """Time the job. Afterwards its arrays hold what the last timed run left, to be checked again."""
+
+    def measure_together(self, jobs: Sequence[Job], method: Method) -> list[Measurement]:
+        """The same for several jobs, in turns, so that drift touches all alike."""

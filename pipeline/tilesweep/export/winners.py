@@ -14,13 +14,12 @@ from tilesweep.export.bundle import Variant
 from tilesweep.registry.catalog import kernel_named
 from tilesweep.registry.dyn_kernel import DynKernel
 from tilesweep.registry.host.cpu import this_cpu
+from tilesweep.registry.versions import code_version
 from tilesweep.spec.plan import Plan
 from tilesweep.spec.problem import Problem
 from tilesweep.spec.settings import KEY_OF, KEYS, Settings
 from tilesweep.spec.target import DEVICES, Cpu, Target
 from tilesweep.stages.build import build_cuda
-from tilesweep.stages.describe import new_result
-from tilesweep.stages.plan import Placement
 from tilesweep.stages.request import Request
 from tilesweep.tracking.result import FILE_NAME, Result
 
@@ -60,7 +59,7 @@ def replan(result: Result, recall: Recall) -> Variant:
     if kernel is None or not kernel.kernel.parameters().items() <= result.config["kernel"].items():
         raise InputError(f"the kernel's config has changed since {where} was made; run it again")
     settings, plan = _same_choices(kernel, problem, _target(result), chosen)
-    if not _has_same_code(result, kernel, plan, recall):
+    if not _has_same_code(result, plan):
         raise InputError(
             f"the source of {result.config['kernel'].get('source', result.kernel)} has changed since {where} "
             "was made, or the files beside it that would show otherwise are gone; run it again"
@@ -121,8 +120,10 @@ def _same_choices(
     raise InputError(f"the result's config cannot be planned again: {why}")
 
 
-def _has_same_code(result: Result, kernel: DynKernel, plan: Plan, recall: Recall) -> bool:
-    """By the files that the run kept; without them, by the digest of its inputs."""
+def _has_same_code(result: Result, plan: Plan) -> bool:
+    """By its digest; or, since that also covers the paths of a user's headers, by the files that it kept."""
+    if result.provenance.get("code_digest") == code_version(plan):
+        return True
     program = plan.program
 
     def kept(name: str) -> str | None:
@@ -135,14 +136,7 @@ def _has_same_code(result: Result, kernel: DynKernel, plan: Plan, recall: Recall
         return False
     if source is not None and not header_digests(program.source, program.include_dirs, program.options):
         return True
-    requests = [Request(plan.problem, kernel)]
-    with contextlib.suppress(InputError):
-        requests.append(recall(result, plan.problem))
-    placement = Placement(plan.target, result.executor)
-    digests = [new_result(request, placement, plan).provenance["inputs_digest"] for request in requests]
-    if result.provenance.get("inputs_digest") in digests:
-        return True
-    with contextlib.suppress(BuildError):  # the digest also covers paths and the device, and PTX does not
+    with contextlib.suppress(BuildError):
         return (ptx := kept("kernel.ptx")) is not None and _instructions(ptx) == _instructions(
             build_cuda(plan).ptx
         )

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tilesweep.errors import BuildError, InputError, Rejected
+from tilesweep.errors import Rejected
 from tilesweep.executors.host.executor import load_warnings
 from tilesweep.executors.opening import worker_for
 from tilesweep.executors.timing import Timing, measurement
-from tilesweep.files import write_atomically
 from tilesweep.graph import proof
 from tilesweep.graph.arrangement import Arrangement
 from tilesweep.graph.derive import FORCED, Derivation, derive
@@ -23,6 +22,7 @@ from tilesweep.graph.units import Planner
 from tilesweep.graph.verdicts import Trial, trials
 from tilesweep.graph.wishes import spelt
 from tilesweep.stages.failure import StageFailure, in_worker
+from tilesweep.stages.pipeline import settled
 from tilesweep.stages.validate import timeout_for
 from tilesweep.tracking.result import Result, Status
 
@@ -52,26 +52,13 @@ def prepare(request: GraphRequest) -> GraphRun:
 
 
 def execute(run: GraphRun, folder: Path | None = None) -> Result:
-    """Whatever a kernel does is an outcome in the result, never an exception."""
-    result = run.result
-    try:
-        if run.planned is not None:
-            _run_stages(run, *run.planned)
-    except InputError as refusal:
-        result.status, result.reason = Status.REJECTED, str(refusal)
-    except BuildError as error:
-        result.status, result.reason = Status.BUILD_FAILED, str(error)
-        run.files["build.log"] = error.log
-    except StageFailure as failure:
-        result.status, result.reason = failure.status, str(failure)
-    except proof.WrongResult as wrong:
-        result.status, result.reason = Status.WRONG, wrong.reason
-        result.metrics["validate.error_ratio"] = wrong.error_ratio
-    if folder is not None:
-        for name, content in run.files.items():
-            write_atomically(folder / name, content)
-        result.save(folder)  # last, so that a folder with a result has everything
-    return result
+    with settled(run.result, run.files, folder):
+        try:
+            if run.planned is not None:
+                _run_stages(run, *run.planned)
+        except proof.WrongResult as wrong:
+            raise StageFailure(Status.WRONG, wrong.reason, error_ratio=wrong.error_ratio) from None
+    return run.result
 
 
 def _run_stages(run: GraphRun, planner: Planner, plain: Schedule) -> None:

@@ -19,7 +19,7 @@ def compiler_version(plan: Plan) -> str:
     """As a build would name it. Empty if the compiler is missing, which the build itself reports."""
     try:
         if plan.program.compiler == "cc":
-            return cc._version(cc.find_compiler())
+            return cc.version(cc.find_compiler())
         return nvcc.version() if plan.program.compiler == "nvcc" else nvrtc.version()
     except BuildError:
         return ""

@@ -49,6 +49,8 @@ def new_result(request: Request, placement: Placement, plan: Plan | None) -> Res
     words += [f"{name}={value}" for name, value in kernel.get("defines", {}).items()]
     words += [f"{shortened(key)}={str(value).lower()}" for key, value in request.settings.items()]
     origin = {"inputs_digest": _inputs_digest(request, placement, plan)}
+    if plan:
+        origin["code_digest"] = code_version(plan)
     if request.kernel is None and not request.settings:
         for entry in records.entries(request.problem, placement.target, all_kernels()):
             if entry.plan and entry.plan == plan:

@@ -1,5 +1,7 @@
 """One request through every stage but the last: plan, build, validate, benchmark, advise."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -44,24 +46,29 @@ def prepare(request: Request) -> Run:
 
 
 def execute(run: Run, folder: Path | None = None) -> Result:
-    """Whatever the kernel does is an outcome in the result, never an exception."""
-    result = run.result
-    try:
+    with settled(run.result, run.files, folder):
         if run.planned is not None:
             _run_stages(run, *run.planned)
+    return run.result
+
+
+@contextlib.contextmanager
+def settled(result: Result, files: dict[str, str | bytes], folder: Path | None) -> Iterator[None]:
+    """Whatever a kernel does in the body is the result's outcome, never an exception. Then it is saved."""
+    try:
+        yield
     except InputError as refusal:
         result.status, result.reason = Status.REJECTED, str(refusal)
     except BuildError as error:
         result.status, result.reason = Status.BUILD_FAILED, str(error)
-        run.files["build.log"] = error.log
+        files["build.log"] = error.log
     except StageFailure as failure:
         result.status, result.reason = failure.status, str(failure)
         result.metrics |= failure.metrics
     if folder is not None:
-        for name, content in run.files.items():
+        for name, content in files.items():
             write_atomically(folder / name, content)
         result.save(folder)  # last, so that a folder with a result has everything
-    return result
 
 
 def evaluate(request: Request, folder: Path | None = None) -> Result:

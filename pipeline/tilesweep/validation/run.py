@@ -41,7 +41,7 @@ def check_cases(executor: str, cases: Sequence[Case], binary: Binary, full: bool
     except ExecutionFault as fault:
         raise ExecutionFault(fault.kind, f"{fault} (on {cases[fault.job]})", fault.job) from None
     for case, job, data in zip(cases, jobs, inputs, strict=True):
-        verdict = _verdict(job, data, full)
+        verdict = verdict_on(job, data, full)
         findings.error_ratio = max(findings.error_ratio, verdict.error_ratio)
         if verdict.failure and not findings.failure:
             findings.failure = f"{verdict.failure} (on {case})"
@@ -55,7 +55,7 @@ def measure_case(executor: str, case: Case, binary: Binary, method: Method) -> F
     inputs = make_inputs(case)
     job = make_job(case.plan, binary, inputs)
     measurement = cast(HardwareExecutor, open_executor(executor)).measure(job, method)
-    verdict = _verdict(job, inputs, full=False)
+    verdict = verdict_on(job, inputs, full=False)
     failure = verdict.failure and f"after repeated launches, {verdict.failure}"
     return Findings(verdict.error_ratio, failure, measurement=measurement)
 
@@ -64,7 +64,7 @@ def compares_everything(shape: Shape, full: bool) -> bool:
     return full or math.prod(shape) <= _REFERENCE_PRODUCTS
 
 
-def _verdict(job: Job, inputs: Inputs, full: bool) -> Verdict:
+def verdict_on(job: Job, inputs: Inputs, full: bool) -> Verdict:
     shape = job.plan.problem.shape
     if job.regions is not None or compares_everything(shape, full):
         return compare(job, inputs, job.regions)

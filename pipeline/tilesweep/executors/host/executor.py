@@ -35,27 +35,32 @@ class HostExecutor:
         return [() for _ in jobs]
 
     def measure(self, job: Job, method: Method) -> Measurement:
-        cpu, plan = this_cpu(), job.plan
-        threads = plan.main_launch.threads
-        with blas_threads(threads) as blas, device_lock(cpu.name):
-            kernel = Work.of(job)
-            peer = numpy_baseline(job, blas) if method.baseline and blas else None
-            cache_bytes = cpu.last_cache_bytes if method.cold else None
-            samplers = {work: Sampler(work, cache_bytes) for work in (kernel, peer) if work}
-            timings = take_turns(samplers, method)
-        for spec in plan.buffers:
-            if spec.role is not Role.INPUT:
-                job.arrays[spec.name][...] = samplers[kernel].last_arrays[spec.name]
+        return self.measure_together([job], method)[0]
 
-        baseline = (peer.name, timings[peer]) if peer else None
-        result = measurement(plan.problem, timings[kernel], Conditions(cpu.model, method.cold), baseline)
-        result.conditions["packing"] = "untimed" if isinstance(plan.packings[1], Panels) else "timed"
-        warnings = []
+    def measure_together(self, jobs: Sequence[Job], method: Method) -> list[Measurement]:
+        """In turns. The baseline has the first job's problem and threads, and stands only beside its like."""
+        cpu, threads = this_cpu(), jobs[0].plan.main_launch.threads
+        with blas_threads(threads) as blas, device_lock(cpu.name):
+            works = [Work.of(job) for job in jobs]
+            peer = numpy_baseline(jobs[0], blas) if method.baseline and blas else None
+            cache_bytes = cpu.last_cache_bytes if method.cold else None
+            samplers = {work: Sampler(work, cache_bytes) for work in (*works, peer) if work}
+            timings = take_turns(samplers, method)
+
+        warnings, results = load_warnings(), []
         if method.baseline and not blas:
             warnings.append(f"no baseline: NumPy's BLAS cannot be held to {threads} threads")
-        if threads > cpu.sms:
-            warnings.append(f"{threads} threads share the {cpu.sms} cores that this process may use")
-        return replace(result, warnings=(*result.warnings, *warnings, *load_warnings()))
+        for job, work in zip(jobs, works, strict=True):
+            plan, own = job.plan, job.plan.main_launch.threads
+            for spec in plan.buffers:
+                if spec.role is not Role.INPUT:
+                    job.arrays[spec.name][...] = samplers[work].last_arrays[spec.name]
+            baseline = (peer.name, timings[peer]) if peer and own == threads else None
+            result = measurement(plan.problem, timings[work], Conditions(cpu.model, method.cold), baseline)
+            result.conditions["packing"] = "untimed" if isinstance(plan.packings[1], Panels) else "timed"
+            crowded = [f"{own} threads share the {cpu.sms} cores that this process may use"] * (own > cpu.sms)
+            results.append(replace(result, warnings=(*result.warnings, *crowded, *warnings)))
+        return results
 
 
 def load_warnings() -> list[str]:
