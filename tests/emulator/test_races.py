@@ -136,16 +136,26 @@ def test_last_block_pattern_needs_each_of_its_parts(missing, grid, block):
         "__threadfence_block(); FIX(__threadfence();)" if missing == "scope" else f"FIX({parts[missing]})"
     )
     body = """__shared__ bool last;
-        if (T < 32) in[1 + B * 32 + T] = B;  // other
+        if (T < 32) in[1 + B * 32 + T] = B + in[1 + B * 32 + T] / 9999;  // other
         {release} {barrier}
         if (T == 0) last = atomicAdd(in, 1) == gridDim.x - 1;
         __syncthreads();
         if (!last || T >= 32) return;
         {acquire}
-        for (int b = 0; b < gridDim.x; ++b) out[T] += __ldcg(in + 1 + b * 32 + T);  // fault""".format(
-        **parts
-    )
+        for (int b = 0; b < gridDim.x; ++b) out[T] += in[1 + b * 32 + T];  // fault""".format(**parts)
     check_twins("race", body, "fence", grid=grid, block=block, expected=[sum(range(grid))] * 32)
+
+
+@pytest.mark.parametrize(("grid", "block"), [(3, 64), (20, 1024)])
+def test_the_usual_last_block_reduction_needs_only_its_first_fence(grid, block):
+    body = """__shared__ bool last;
+        if (T == 0) in[1 + B] = B;  // other
+        FIX(__threadfence();)
+        if (T == 0) last = atomicInc((unsigned*)in, gridDim.x) == gridDim.x - 1;
+        __syncthreads();
+        if (last && T < gridDim.x) out[T] = in[1 + T];  // fault
+        if (last && T == 0) *in = 0;"""
+    check_twins("race", body, "fence", grid=grid, block=block, expected=np.arange(grid))
 
 
 def test_blocks_in_different_batches_can_wait_for_each_other():
@@ -179,3 +189,32 @@ def test_two_instructions_may_write_one_value_but_not_two():
         __syncwarp();
         if (T == 40) out[in[0]] = 4 FIX(+1);  // fault"""
     check_twins("race", body, "its write", expected=[5])
+
+
+CAS_LOOPS = {
+    "the programming guide's": """int old = *top, assumed;
+        do { assumed = old; old = atomicCAS(top, assumed, assumed + 1); } while (assumed != old);""",
+    "through a float": """float old = *(float*)top;
+        for (int guess = __float_as_int(old), seen; (seen = atomicCAS(top, guess, guess + 1)) != guess;)
+          guess = seen;""",
+}
+
+
+@pytest.mark.parametrize("loop", CAS_LOOPS)
+def test_the_load_that_starts_a_cas_loop_is_no_race(loop):
+    values = arrays()
+    kernel_of(f"int* top = out; {CAS_LOOPS[loop]}")(2, 40, values)
+    assert values[1][0] == 80
+
+
+def test_cudas_own_cas_loop_for_bf16_is_no_race():
+    values, add = arrays(), "atomicAdd((__nv_bfloat162*)out, __floats2bfloat162_rn(0, 1));"
+    kernel_of(add, before="#include <cuda_bf16.h>")(2, 64, values)
+    assert values[1].view(np.float32)[0] == 128
+
+
+def test_a_cas_loop_still_races_with_a_plain_store_and_other_loads_with_it():
+    loop = "int* top = out;" + CAS_LOOPS["the programming guide's"]
+    for rival in ("if (T == 0) *out = 7;", "in[T] = *out; __threadfence_block();"):
+        with pytest.raises(KernelFault, match="race"):
+            kernel_of(f"{rival} {loop}")(1, 64, arrays())

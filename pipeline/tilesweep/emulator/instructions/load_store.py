@@ -58,10 +58,11 @@ def _load(decoder: Decoder) -> Run:
     address, dtype = decoder.address(place), storage(type_)
     sinks = decoder.sinks(decoder.items(target, count), type_)
     decoder.step.polls = order is not None
+    mode = STRONG if order or decoder.instruction in decoder.routine.guesses else 0
 
     def from_memory(group: Group) -> Array:
         addresses = address(group)
-        data = spaces.load(group.batch, space, group.lanes, addresses, width, STRONG if order else 0)
+        data = spaces.load(group.batch, space, group.lanes, addresses, width, mode)
         if order:
             order.apply(group, space, addresses, reads=True, writes=False)
         return data

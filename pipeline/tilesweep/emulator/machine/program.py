@@ -13,6 +13,7 @@ from tilesweep.emulator.machine.group import Group
 from tilesweep.emulator.machine.steps import EXIT, Block, Gate, Run, Source, Step
 from tilesweep.emulator.machine.values import storage
 from tilesweep.emulator.memory.layout import GUARD_BYTES, Layout
+from tilesweep.emulator.ptx.guesses import guessing_loads
 from tilesweep.emulator.ptx.syntax import Function, Location, Module, Register, Variable
 
 _LONGEST_BLOCK = 256  # dead registers are dropped only between blocks
@@ -66,6 +67,7 @@ class Routine:
         self.program = program
         self.function = function
         self.depth = depth
+        self.guesses = guessing_loads(function.body or ())
         self.block_at: dict[int, Block] = {}  # by instruction index
         self._registers: dict[Hashable, int] = {}
         self._locals: dict[Variable, int] = {}

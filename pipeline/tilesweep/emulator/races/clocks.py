@@ -48,6 +48,8 @@ class Clocks:
         self.floor = np.zeros(roster.clusters, np.int64)
         # What each cluster has read from flags, and will acquire at its next fence.
         self.observed: dict[int, Hearsay] = {}
+        # The same, as of its last barrier.
+        self._announced: dict[int, Hearsay] = {}
         # Accesses that a fence.proxy.async has followed: [clusters, threads].
         self.proxy_fenced = np.zeros((roster.clusters, self.threads), np.int32)
         self._rows = np.zeros((64, self.threads), np.int32)
@@ -79,6 +81,8 @@ class Clocks:
         geometry = self.roster.geometry
         if geometry.cluster_size == 1:
             self.floor[lanes.clusters] = self.history.now
+            for cluster in self.observed.keys() & lanes.clusters.tolist() if self.observed else ():
+                self._announced[cluster] = self.observed[cluster]
             if self._hearsay or self.history.engines:
                 self.synchronize(lanes, lanes.block)
         else:
@@ -207,12 +211,16 @@ class Clocks:
         readers = self._row_of[index] * self.roster.clusters + index // self.threads
         for _, part in partition(readers[rest] << 28 | source[rest]):
             at = rest[part]
-            lane, key = int(index[at[0]]), int(source[at[0]])
-            heard = [self._hearsay.get(int(self._row_of[lane]), _NOTHING)]
-            if mode & STRONG:  # a volatile access goes past the stale cache that an acquire would flush
-                heard.append(self.observed.get(lane // self.threads, _NOTHING))
-            for hearsay in heard:
-                clock = hearsay.get(~key if own[at[0]] else key)
+            lane, key = int(index[at[0]]), int(~source[at[0]] if own[at[0]] else source[at[0]])
+            # An acquire flushes stale copies from the cache. A volatile access goes past them, and there are
+            # none of what nobody read before it was written; a barrier then keeps the compiler from hoisting.
+            heard = [(self._hearsay.get(int(self._row_of[lane]), _NOTHING), at)]
+            if mode & STRONG:
+                heard.append((self.observed.get(lane // self.threads, _NOTHING), at))
+            elif announced := self._announced.get(lane // self.threads):
+                heard.append((announced, at[~np.isin(time[at], list(self.history.overwrites))]))
+            for hearsay, at in heard:
+                clock = hearsay.get(key)
                 if clock is not None:
                     inside = column[at] < len(clock)
                     excused[at] |= inside & (time[at] <= clock.take(column[at], mode="clip"))

@@ -62,6 +62,7 @@ class History:
         self.now = 0
         self.engines: dict[Hashable, int] = {}
         self.released: dict[int, Hearsay] = {}  # by the address of the flag that carries it
+        self.overwrites: set[int] = set()  # the times of writes to global memory that plain loads had read
         self._events: list[tuple[Instruction, int]] = []
 
     def tick(self, instruction: Instruction, mode: int) -> int:

@@ -184,6 +184,8 @@ class Shadow:
             horizon = access.clocks.horizon(access.lanes) if self._private and not mode & ASYNC else 0
             if overlap := log.overwritten(offsets, access.width, size, horizon):
                 stamps, at = overlap
+                if not self._private and not mode & STRONG:
+                    access.clocks.history.overwrites.add(access.time)
                 stamps = stamps | IN_FLIGHT if mode & ASYNC else stamps
                 for i in access.clocks.unordered(stamps, access.lanes.index[at], access.mode)[:1]:
                     raise self._race(access, at[i], addresses[at[i]], "write", "read", stamps[i])
