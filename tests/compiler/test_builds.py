@@ -67,12 +67,14 @@ def test_inline_ptx_is_checked_by_ptxas():
 
 def test_common_host_headers_are_supplied():
     headers = ("cstdint", "stdio.h", "cuda.h", "cuda_runtime.h", "cmath", "cfloat", "cassert", "type_traits")
+    headers += ("algorithm",)
     source = "".join(f"#include <{header}>\n" for header in (*headers, "cuda_fp16.h", "cuda_bf16.h", "mma.h"))
     source += """
     __global__ void k(std::uint32_t* p, const __grid_constant__ CUtensorMap map, float* f, int64_t i) {
       static_assert(std::is_same_v<uint8_t, unsigned char>);
       static_assert(FLT_EPSILON == 1.0f / (1 << 23) && FLT_MAX > 3.4e38f && DBL_MIN < 2.3e-308);
       assert(i >= 0);
+      f[1] = std::max(std::exp(f[1]), std::fabs(f[2]));
       *f = fmaxf(-INFINITY, FLT_MAX * p[i]);
     }"""
     assert nvrtc.compile_cuda(source, ["k"]).resources("k").registers > 0

@@ -25,6 +25,13 @@ def _from_libcudacxx(name: str, extra: str = "") -> str:
     return f"#include <cuda/std/{name}>\n{_AS_STD}{extra}"
 
 
+def _in_std(names: str) -> str:
+    """NVRTC has them built in, outside any namespace."""
+    return f"namespace std {{ {' '.join(f'using ::{name};' for name in names.split())} }}\n"
+
+
+_MATH = """abs fabs fmin fmax fma fmod floor ceil trunc round rint copysign sqrt exp exp2 expm1 log log2 log1p pow
+sin cos tan tanh erf isnan isinf isfinite"""
 _HEADERS = {
     **dict.fromkeys(
         ("cstdint", "stdint.h"),
@@ -37,12 +44,13 @@ _HEADERS = {
         ("cmath", "math.h"),
         "#ifndef INFINITY\n#define INFINITY __int_as_float(0x7f800000)\n"
         "#define NAN __int_as_float(0x7fffffff)\n#endif\n"
-        "#define M_PI 3.14159265358979323846\n#define M_SQRT1_2 0.70710678118654752440\n",
+        "#define M_PI 3.14159265358979323846\n#define M_SQRT1_2 0.70710678118654752440\n" + _in_std(_MATH),
     ),
     **{name: _from_libcudacxx(name) for name in ("type_traits", "limits", "utility", "array", "tuple")},
+    "algorithm": _in_std("min max"),
     # printf and assert are built in, and nothing else in these is of use on a device.
     **dict.fromkeys(("cstdio", "stdio.h", "cstdlib", "stdlib.h", "cstring", "string.h", "iostream"), ""),
-    **dict.fromkeys(("cassert", "assert.h", "algorithm", "vector", "cublas_v2.h"), ""),
+    **dict.fromkeys(("cassert", "assert.h", "vector", "cublas_v2.h"), ""),
     **dict.fromkeys(("cuda_runtime.h", "cuda_runtime_api.h", "device_launch_parameters.h"), ""),
     "cuda.h": "#include <cstdint>\nstruct alignas(64) CUtensorMap { unsigned long long opaque[16]; };\n",
 }
