@@ -103,7 +103,7 @@ def test_further_rows_share_the_code_and_not_the_time(runs, export, tmp_path):
 def test_a_result_alone_is_known_by_its_digest(runs, export):
     (runs / "q8" / "kernel.c").unlink()
     assert export(runs / "q8")[0] == 0
-    change(runs / "q8" / "result.json", provenance={"inputs_digest": "of other code"})
+    change(runs / "q8" / "result.json", provenance={"code_digest": "of other code"})
     assert "has changed" in export(runs / "q8")[1]
 
 

@@ -122,8 +122,6 @@ def _same_choices(
 
 def _has_same_code(result: Result, plan: Plan) -> bool:
     """By its digest; or, since that also covers the paths of a user's headers, by the files that it kept."""
-    if result.provenance.get("code_digest") == code_version(plan):
-        return True
     program = plan.program
 
     def kept(name: str) -> str | None:
@@ -134,6 +132,8 @@ def _has_same_code(result: Result, plan: Plan) -> bool:
     source = kept(program.filename if isinstance(plan.target, Cpu) else "kernel.cu")
     if source is not None and source != program.source:
         return False
+    if result.provenance.get("code_digest") == code_version(plan):
+        return True
     if source is not None and not header_digests(program.source, program.include_dirs, program.options):
         return True
     with contextlib.suppress(BuildError):
