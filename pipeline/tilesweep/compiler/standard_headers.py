@@ -30,8 +30,8 @@ def _in_std(names: str) -> str:
     return f"namespace std {{ {' '.join(f'using ::{name};' for name in names.split())} }}\n"
 
 
-_MATH = """abs fabs fmin fmax fma fmod floor ceil trunc round rint copysign sqrt exp exp2 expm1 log log2 log1p pow
-sin cos tan tanh erf isnan isinf isfinite"""
+_MATH = """abs fabs fmin fmax fma fmod floor ceil trunc round rint copysign sqrt exp exp2 expm1 log log2 log1p
+pow sin cos tan tanh erf isnan isinf isfinite"""
 _HEADERS = {
     **dict.fromkeys(
         ("cstdint", "stdint.h"),
