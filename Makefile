@@ -17,9 +17,11 @@ setup: .venv/.ready
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev,oracles]'
 	touch $@
 
+HAS_CC = $(shell command -v $${CC:-cc} || command -v gcc || command -v clang)
+
 demo: setup
 	$(BIN)/tilesweep +experiment=demo
-	$(BIN)/tilesweep +experiment=demo_host
+	$(if $(HAS_CC),$(BIN)/tilesweep +experiment=demo_host,@echo "The host sweep is left out: it needs a C compiler.")
 
 test: setup
 	$(PYTEST) -m 'not slow and not oracle'

@@ -119,7 +119,7 @@ def test_a_large_output_is_sampled_unless_all_is_asked_for(tmp_path):
     settings = {"tiling.tile_size.m": 2}
     written(tmp_path, variant("host_gemm", (30, 30, 8), settings, dtype="f32"))
     edit(tmp_path / "selftest.c", "products / 0x1p28", "products / 1440")
-    build(tmp_path, "make", "--silent", "--no-print-directory")
+    build(tmp_path, "make", "--silent", "--no-print-directory", f"CC={' '.join(cc.find_compiler())}")
     assert "180 of 900 elements" in call(tmp_path, "./selftest").stdout
     assert "900 of 900 elements" in call(tmp_path, "./selftest", "--full").stdout
 

@@ -64,8 +64,8 @@ class HostExecutor:
 
 
 def load_warnings() -> list[str]:
-    if (load := os.getloadavg()[0]) > (os.cpu_count() or 1) + 1:
-        return [f"the machine is busy (load average {load:.0f}), so do not trust these times"]
+    if os.getloadavg()[0] > (most := (os.cpu_count() or 1) + 1):
+        return [f"the machine is busy (load average over {most}), so do not trust these times"]
     return []
 
 
