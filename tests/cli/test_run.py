@@ -11,7 +11,7 @@ from hydra.core.global_hydra import GlobalHydra
 from safetensors.numpy import save_file
 
 import tilesweep
-from support.custom import arguments, write_naive
+from support.custom import STORE, arguments, write_naive
 from support.stores import runs_in
 from tilesweep.cli.main import main
 from tilesweep.config.compose import Composer
@@ -57,6 +57,15 @@ def test_a_run_says_once_that_there_is_no_gpu_and_keeps_its_files(tmp_path):
         path.name for path in children[0].artifacts.iterdir()
     }
     assert (parent.artifacts / "report.html").exists()
+
+
+def test_an_ascii_locale_does_not_stop_a_sweep(tmp_path, monkeypatch):
+    for name, value in {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}.items():
+        monkeypatch.setenv(name, value)
+    write_naive(tmp_path, "good", f"// µ\n{STORE}")
+    command = [sys.executable, "-m", "tilesweep", "-m", *arguments(tmp_path, "kernel=good")]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (0, "") and "1 ok" in done.stdout
 
 
 def test_relative_paths_survive_chdir(tmp_path):

@@ -2,6 +2,7 @@
 
 import ast
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -41,6 +42,8 @@ example:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if arguments is None else arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # an ASCII locale has no µ
     commands = {path.stem: path for path in sorted(_COMMANDS.glob("[a-z]*.py"))}
     position = _command_position(words, list(commands))
     try:

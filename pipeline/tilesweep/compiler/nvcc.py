@@ -49,7 +49,9 @@ def _run(arguments: Sequence[str], folder: Path) -> str:
     program = find_nvcc()
     if program is None:
         raise BuildError("compiler: nvcc needs nvcc on the PATH, or `pip install nvidia-cuda-nvcc`")
-    done = subprocess.run([program, *arguments], cwd=folder, capture_output=True, text=True, check=False)
+    done = subprocess.run(
+        [program, *arguments], cwd=folder, capture_output=True, errors="replace", check=False
+    )
     log = done.stdout + done.stderr
     if done.returncode != 0:
         raise BuildError(first_error(log) or f"nvcc ended with status {done.returncode}", log)
