@@ -12,6 +12,7 @@ requires: [] # shapes and defines that the kernel accepts
 include_dirs: []
 options: []
 compiler: nvrtc # or nvcc
+zero_output: false # true if the kernel adds to out, or scales it by beta
 precision:
   accumulator: null # f16 if the kernel sums in half precision
   weights: null # f16 or bf16 if it rounds dequantised weights

@@ -70,7 +70,7 @@ def test_common_host_headers_are_supplied():
     headers += ("algorithm",)
     source = "".join(f"#include <{header}>\n" for header in (*headers, "cuda_fp16.h", "cuda_bf16.h", "mma.h"))
     source += """
-    __global__ void k(std::uint32_t* p, const __grid_constant__ CUtensorMap map, float* f, int64_t i) {
+    __global__ void k(std::uint32_t* p, const __grid_constant__ CUtensorMap map, float* f, int64_t i, uint) {
       static_assert(std::is_same_v<uint8_t, unsigned char>);
       static_assert(FLT_EPSILON == 1.0f / (1 << 23) && FLT_MAX > 3.4e38f && DBL_MIN < 2.3e-308);
       assert(i >= 0);

@@ -1,11 +1,14 @@
 """A user's own kernel, with each option of its config."""
 
+import contextlib
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import tilesweep
 from support.custom import EXAMPLE, NAIVE, STORE, arguments, run_kernel
+from support.fake_gpu.plug import fake_gpu
 from tilesweep import InputError
 from tilesweep.registry.custom.expressions import Expression
 
@@ -289,3 +292,14 @@ def test_any_text_gives_a_number_or_a_clear_error(text):
 def test_what_is_not_plain_arithmetic_is_refused(text):
     with pytest.raises(InputError):
         Expression(text).value({"m": 1})
+
+
+@pytest.mark.parametrize("executor", ["emulator", pytest.param("gpu", marks=pytest.mark.slow)])
+def test_a_kernel_that_adds_to_its_output_can_have_it_cleared(tmp_path, executor):
+    source = NAIVE.replace("BODY", "atomicAdd(out + row * n + col, sum);")
+    given = [f"executor={executor}", "benchmark.seconds=0.1", "benchmark.baseline=false"]
+    with fake_gpu() if executor == "gpu" else contextlib.nullcontext():
+        assert run_kernel(tmp_path, source, *given).status == "wrong"
+        assert run_kernel(tmp_path, source, *given, zero_output=True).ok
+    with pytest.raises(InputError, match="true or false"):
+        run_kernel(tmp_path, source, zero_output="yes please")

@@ -10,6 +10,7 @@ from tilesweep.compiler import cache
 from tilesweep.files import write_atomically
 
 _INTEGERS = [f"{u}int{bits}_t" for u in ("", "u") for bits in (8, 16, 32, 64, "ptr")]
+_SHORT_NAMES = "typedef unsigned short ushort;\ntypedef unsigned int uint;\ntypedef unsigned long ulong;\n"
 _AS_STD = "namespace std { using namespace ::cuda::std; }\n"
 # libcu++'s <cfloat> is empty under NVRTC.
 _FLOAT_LIMITS = "#define FLT_RADIX 2\n" + "".join(
@@ -49,9 +50,10 @@ _HEADERS = {
     **{name: _from_libcudacxx(name) for name in ("type_traits", "limits", "utility", "array", "tuple")},
     "algorithm": _in_std("min max"),
     # printf and assert are built in, and nothing else in these is of use on a device.
-    **dict.fromkeys(("cstdio", "stdio.h", "cstdlib", "stdlib.h", "cstring", "string.h", "iostream"), ""),
+    **dict.fromkeys(("cstdio", "stdio.h", "cstring", "string.h", "iostream"), ""),
     **dict.fromkeys(("cassert", "assert.h", "vector", "cublas_v2.h"), ""),
-    **dict.fromkeys(("cuda_runtime.h", "cuda_runtime_api.h", "device_launch_parameters.h"), ""),
+    **dict.fromkeys(("cuda_runtime_api.h", "device_launch_parameters.h"), ""),
+    **dict.fromkeys(("cuda_runtime.h", "cstdlib", "stdlib.h", "sys/types.h"), _SHORT_NAMES),
     "cuda.h": "#include <cstdint>\nstruct alignas(64) CUtensorMap { unsigned long long opaque[16]; };\n",
 }
 

@@ -67,7 +67,7 @@ def make_job(plan: Plan, binary: Binary, inputs: Inputs, regions: tuple[Region, 
         buffers = [arrays[spec.name] for spec in packing.buffers(problem, operand)]
         for batch, rows in _runs(covered, axis, problem.k):
             packing.pack(getattr(inputs, operand)[batch, rows], batch, rows.start, buffers)
-    for region in covered:
+    for region in () if plan.buffer("out").zeroed else covered:
         poison(arrays["out"][region.slices])
     if regions is None:  # sample tiles run only on the emulator, which knows what is unwritten without poison
         for spec in plan.buffers:

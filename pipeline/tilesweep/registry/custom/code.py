@@ -68,6 +68,7 @@ class CustomCode(KernelCode):
             "defines": dict(declared.defines),
             "options": list(declared.options),
             "compiler": declared.compiler,
+            "zero_output": declared.zero_output,
             "launch": "; ".join(_as_text(launch) for launch in declared.launches),
         }
 
@@ -91,7 +92,11 @@ class CustomCode(KernelCode):
             raise Rejected(f"the kernel requires `{failed.text}`, which fails{failed.given(names)}")
         if problem.batch > 1 and not re.search(r"\bbatch\b", self.parameters()["launch"]):
             raise Rejected(f"problem.batch={problem.batch}, but neither the grid nor the args use `batch`")
-        binder = Binder(problem, problem_buffers(order), names, prepared=bool(declared.hooks.prepare))
+        buffers = [
+            replace(each, zeroed=declared.zero_output) if each.name == "out" else each
+            for each in problem_buffers(order)
+        ]
+        binder = Binder(problem, buffers, names, prepared=bool(declared.hooks.prepare))
         launches = tuple(_launch(each, names, binder) for each in declared.launches)
         main = max(range(len(launches)), key=lambda index: _reads_weights(launches[index]))
 

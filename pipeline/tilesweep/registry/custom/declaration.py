@@ -15,7 +15,7 @@ from tilesweep.spec.types import DType
 _LAUNCH_KEYS = ("entry", "grid", "block", "shared_bytes", "args")
 _KEYS = (
     *("name", "source", "defines", "launches", "requires", "include_dirs", "options", "compiler"),
-    *("precision", "prepare", "reference", *_LAUNCH_KEYS),
+    *("zero_output", "precision", "prepare", "reference", *_LAUNCH_KEYS),
 )
 
 
@@ -43,6 +43,7 @@ class Declaration:
     include_dirs: tuple[str, ...]
     options: tuple[str, ...]
     compiler: str
+    zero_output: bool
     accumulator: DType | None
     rounds_weights_to: DType | None
     int8_activations: bool
@@ -72,6 +73,8 @@ def read_declaration(config: Mapping[str, Any], home: Callable[[str], Path]) -> 
     types = {key: DType.parse(value, f"kernel.precision.{key}") for key, value in precision.items() if value}
     if types.get("activations", DType.I8) is not DType.I8:
         raise InputError("kernel.precision.activations is int8, or null if the kernel takes them as they are")
+    if not isinstance(zero_output := config.get("zero_output") or False, bool):
+        raise InputError(f"kernel.zero_output is true or false, not {zero_output!r}")
     launches = [
         require_keys(each, _LAUNCH_KEYS, "kernel.launches") for each in listed(config.get("launches"))
     ]
@@ -84,6 +87,7 @@ def read_declaration(config: Mapping[str, Any], home: Callable[[str], Path]) -> 
         include_dirs=tuple(str(folder) for folder in (path.parent, *folders)),
         options=tuple(str(option) for option in listed(config.get("options"))),
         compiler=str(_Compiler.parse(config.get("compiler") or "nvrtc", "kernel.compiler")),
+        zero_output=zero_output,
         accumulator=types.get("accumulator"),
         rounds_weights_to=types.get("weights"),
         int8_activations="activations" in types,
