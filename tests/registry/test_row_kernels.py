@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import tilesweep
 from tilesweep.compiler.sass import disassemble
 from tilesweep.errors import InputError, Rejected
 from tilesweep.executors.base import ExecutionFault
+from tilesweep.executors.host import HostBackend
 from tilesweep.ops.catalog import builtin_ops, op_of
 from tilesweep.ops.rows import View
 from tilesweep.registry.catalog import all_kernels, kernel_named
@@ -18,10 +20,13 @@ from tilesweep.spec.target import device
 from tilesweep.spec.types import DType
 from tilesweep.stages.build import build
 from tilesweep.validation.cases import derived_cases
-from tilesweep.validation.run import check_cases
+from tilesweep.validation.run import check_cases, make_inputs, make_job
 
 H100, OPS = device("h100"), builtin_ops()
 KERNELS = [kernel for kernel in all_kernels() if kernel.kernel.op in OPS and kernel.is_supported_here()]
+ON_HOST = [kernel for kernel in KERNELS if kernel.kernel.platform == "host"]
+# Rows start at every place in a line. Some end before the next, and some are too long for softmax's scratch.
+STREAMED = [(4200, 1001), (600_000, 7), (510, 8259)]
 UNTRACKED = ["tracking.enabled=false", "executor=emulator"]
 
 
@@ -62,12 +67,40 @@ def test_odd_and_long_rows_are_right(name, dtype, cols):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kernel", [each for each in KERNELS if each.kernel.platform == "host"], ids=str)
-@pytest.mark.parametrize(("rows", "cols"), [(4200, 1000), (512, 8256)])
+@pytest.mark.parametrize("kernel", ON_HOST, ids=str)
+@pytest.mark.parametrize(("rows", "cols"), STREAMED)
 def test_an_output_that_is_streamed_is_right(kernel, rows, cols):
-    """Every second row of 1000 starts on a line; 8256 is too long for softmax's scratch."""
-    plan = planned(kernel, rows=rows, cols=cols)
+    plan = planned(kernel, rows=rows, cols=cols, views=(("y", View(DType.F32, 3, 1)),))
     assert not check_cases("host", [Case(plan)], build(plan)).failure
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OPS)
+def test_the_templates_are_right_at_the_width_of_avx512(name):
+    """With the portable primitives and plain stores, so that it runs anywhere."""
+    kernel = kernel_named(f"host_{name}_avx512")
+    cpu = replace(this_cpu(), features=kernel.kernel.isa.features)
+    never = "is_streamed(const Arguments* x) { return 0; }"
+    for (rows, cols), streamed in [((70, 520), 0), *(((19, cols), 1) for _, cols in STREAMED)]:
+        plan = kernel.plan(replace(OPS[name], rows=rows, cols=cols, dtype=DType.F32), cpu)
+        assert never in plan.program.source
+        source = plan.program.source.replace(never, never.replace("0", str(streamed)))
+        plan = plan.rescheduled(replace(plan.program, source=source, options=()))
+        assert not failure_of(kernel, plan)
+
+
+@pytest.mark.parametrize("kernel", [each for each in ON_HOST if each.kernel.op == "softmax"], ids=str)
+def test_a_mask_gives_zeros_and_a_nan_stays_in_its_row(kernel):
+    plan = planned(kernel)
+    inputs = make_inputs(Case(plan))
+    masked = np.arange(520) > 7 * np.arange(70)[:, None]
+    inputs["x"][masked], inputs["x"][5, 3] = -np.inf, np.nan
+    job = make_job(plan, build(plan), inputs)
+    HostBackend().run([job])
+    others = np.arange(70) != 5
+    assert np.isnan(job.arrays["y"][5]).all()
+    assert np.array_equal(job.arrays["y"][others] == 0, masked[others])
+    assert np.allclose(job.arrays["y"][others].sum(axis=1), 1)
 
 
 @pytest.mark.parametrize("name", OPS)

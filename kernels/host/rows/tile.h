@@ -22,9 +22,7 @@ INLINE void store(float* to, Floats values) { *(Floats*)to = values; }
 enum { STREAM_FROM_BYTES = 1 << 24 };
 
 #if defined(__AVX__) && LANES >= 8
-INLINE int streams(const Arguments* x, const float* row) {
-  return 4 * x->rows * x->cols >= STREAM_FROM_BYTES && (size_t)row % LINE_BYTES == 0;
-}
+INLINE int is_streamed(const Arguments* x) { return 4 * x->rows * x->cols >= STREAM_FROM_BYTES; }
 INLINE void put(float* to, Floats values, int streaming) {
   if (streaming)
     __asm__("vmovntps %1, %0" : "=m"(*(Floats*)to) : "v"(values));
@@ -34,10 +32,13 @@ INLINE void put(float* to, Floats values, int streaming) {
 // No lock or flag orders streaming stores.
 INLINE void end_block(void) { __asm__ volatile("sfence" ::: "memory"); }
 #else
-INLINE int streams(const Arguments* x, const float* row) { return 0; }
+INLINE int is_streamed(const Arguments* x) { return 0; }
 INLINE void put(float* to, Floats values, int streaming) { store(to, values); }
 INLINE void end_block(void) {}
 #endif
+INLINE int streams(const Arguments* x, const float* row) {
+  return is_streamed(x) && (size_t)row % LINE_BYTES == 0;
+}
 
 // Lanes are folded in halves, since a short row would spend its time on a chain of LANES steps.
 #define EACH_HALF(half) UNROLLED(8) for (int half = LANES / 2; half; half /= 2)

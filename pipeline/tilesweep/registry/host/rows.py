@@ -20,7 +20,8 @@ from tilesweep.spec.tile_map import TileMap
 from tilesweep.spec.types import DType
 
 _LEAST_ELEMENTS_A_THREAD = 2**15  # fewer take less time than waking it
-_BLOCK_ELEMENTS = 2**15
+_BLOCK_ELEMENTS, _BLOCK_ROWS = 2**15, 16  # whichever is more, since softmax overlaps a block's rows
+_PREFETCH_ELEMENTS, _MOST_PREFETCH_ROWS = 4096, 4
 
 
 class HostRowCode(OnHost[RowOp]):
@@ -46,8 +47,10 @@ class HostRowCode(OnHost[RowOp]):
         for spec in (spec for spec in op.tensors if spec.format is not DType.F32):
             raise Rejected(f"host_{self.op} works in f32, and {spec.name} is {spec.format}")
         threads = code.threads_for(op.rows * op.cols, _LEAST_ELEMENTS_A_THREAD, target, settings)
-        rows = int(settings.get(ROWS, min(ceil_div(_BLOCK_ELEMENTS, op.cols), ceil_div(op.rows, threads))))
-        defaults = {"threads": threads, "unroll": 4, **({"prefetch": 1} if op.reduces else {})}
+        most = max(ceil_div(_BLOCK_ELEMENTS, op.cols), _BLOCK_ROWS)
+        rows = int(settings.get(ROWS, code.even_part(ceil_div(op.rows, threads), most)))
+        prefetch = min(ceil_div(_PREFETCH_ELEMENTS, op.cols), _MOST_PREFETCH_ROWS)
+        defaults = {"threads": threads, "unroll": 4, **({"prefetch": prefetch} if op.reduces else {})}
         return Choices(lone_sizes=((ROWS, rows),), **self.picked(settings, defaults))
 
     def plan(self, kernel: DynKernel, op: RowOp, target: Cpu, choices: Choices) -> Plan:
@@ -96,4 +99,4 @@ class HostRowCode(OnHost[RowOp]):
             "decisions.unroll_loop.factor": (1, 2, 4, 8),
             **code.threads_space(target),
         }
-        return {**space, "decisions.prefetch_memory.distance": (0, 1, 2)} if op.reduces else space
+        return {**space, "decisions.prefetch_memory.distance": (0, 1, 2, 4)} if op.reduces else space
