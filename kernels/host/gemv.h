@@ -107,16 +107,25 @@ INLINE void add_all_dots(int rows, const Rows* a, const char* const b[VECTORS], 
   }
 }
 
+// A span's dots start at what cancels CODE_OFFSET.
+INLINE Words first_dots(const GroupSums* a_sums, i64 span) {
+#if defined(ISA_AVX2)
+  // One multiply of `part` and `whole`, with no branch and no move from a scalar register.
+  const int of_part = SPANS_IN_GROUP == 1 ? 0 : span % 2 ? -1 : 1, of_whole = of_part != 1;
+  const int factors = (-CODE_OFFSET * of_part & 0xffff) - CODE_OFFSET * of_whole * 0x10000;
+  if (CODE_OFFSET != 0) return BINARY("vpmaddwd", (Words){0} + *(const Word*)a_sums, (Words){0} + factors);
+#endif
+  const GroupSums own = *a_sums;
+  const int sum = SPANS_IN_GROUP == 1 ? own.whole : span % 2 ? own.whole - own.part : own.part;
+  return (Words){0} + -CODE_OFFSET * sum;
+}
+
 // `group` is that of the first row's activations, and each next row's is `groups` further.
 INLINE void add_span(const Arguments* x, int rows, const Rows* a, i64 group, i64 groups,
                      const char* const b[VECTORS], i64 span, Floats (*sums)[VECTORS]) {
   const GroupSums* a_sums = (const GroupSums*)x->a_sums + group;
   Words dots[TILE_M][VECTORS];
-  EACH(r, rows) {  // they start at what cancels CODE_OFFSET
-    const GroupSums own = a_sums[r * groups];
-    const int sum = SPANS_IN_GROUP == 1 ? own.whole : span % 2 ? own.whole - own.part : own.part;
-    EACH(v, VECTORS) dots[r][v] = (Words){0} + -CODE_OFFSET * sum;
-  }
+  EACH(r, rows) EACH(v, VECTORS) dots[r][v] = first_dots(a_sums + r * groups, span);
   add_all_dots(rows, a, b, span, dots);
   if (RESIDUALS) {
     const Rows residuals = rows_from(x->a_residuals + group * GROUP, x->k, rows);
@@ -143,6 +152,9 @@ INLINE void move_on(const char* b[VECTORS], int bytes) {
   }
 }
 
+// Whether a span's prefetches follow its loads. One row of small codes is faster so with AVX2.
+enum { PREFETCH_LAST = WORDS_IN_16_BITS != 0 };
+
 // The registers are for the integer sums. The f32 sums change once in a span, and wait in L1.
 INLINE void multiply(const Arguments* x, const Box* tile, int rows, Panels panels, Ahead ahead,
                      Floats sums[TILE_M][VECTORS]) {
@@ -163,8 +175,9 @@ INLINE void multiply(const Arguments* x, const Box* tile, int rows, Panels panel
       if (group == end) break;
       UNROLLED(1)
       for (i64 span = 0; span < SPANS; ++span) {
-        prefetch_ahead(&ahead, VECTORS, RECORD_BYTES / SPANS);
+        if (!PREFETCH_LAST) prefetch_ahead(&ahead, VECTORS, RECORD_BYTES / SPANS);
         add_span(x, rows, &a, group + span / SPANS_IN_GROUP, groups, b, span, waiting);
+        if (PREFETCH_LAST) prefetch_ahead(&ahead, VECTORS, RECORD_BYTES / SPANS);
         advance(&a, rows, SPAN);
         if (MANY_ROWS) move_on(b, sizeof(Decoded));
       }

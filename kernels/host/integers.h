@@ -44,8 +44,10 @@ INLINE Words dot_bytes(Words sums, Words weights, Words a) {
 #elif defined(ISA_AVX2)
 enum { BYTE_OFFSET = 0 };
 
+// The compiler sees the addition, so that it drops one to zero, but may not reorder it with the others.
 INLINE Words add_pairs(Words pairs, Words weights, Words a) {
-  __asm__("vpaddw %1, %0, %0" : "+x"(pairs) : "x"(BINARY("vpmaddubsw", weights, a)));
+  pairs = (Words)((Shorts)pairs + (Shorts)BINARY("vpmaddubsw", weights, a));
+  __asm__("" : "+x"(pairs));
   return pairs;
 }
 INLINE Words add_halves(Words pairs) { return BINARY("vpmaddwd", pairs, (Shorts){0} + 1); }
