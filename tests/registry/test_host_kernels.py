@@ -239,6 +239,12 @@ def test_the_shape_chooses_the_kernel_and_its_tile(shape, plain, family, width):
     assert (kernel.family, plan.choices.scheme.tile_size.n) == (family, width)
 
 
+@pytest.mark.parametrize(("n", "k", "tile"), [(40, 2048, (6, 16)), (8, 2048, (6, 8)), (8, 768, (12, 8))])
+def test_a_narrow_avx2_tile_is_low_where_its_rows_share_a_set_of_l1(n, k, tile):
+    chosen = select(f32(512, n, k), replace(CPU, features=("avx2", "fma3")), Settings())[1].choices.scheme
+    assert (chosen.tile_size.m, chosen.tile_size.n) == tile
+
+
 @pytest.mark.parametrize("layout", ["nk", "kn"])
 def test_few_rows_read_plain_weights_where_they_lie(layout):
     kernels = [

@@ -25,11 +25,14 @@ _FEW_ROWS = {None: 48, Layout.NK: 48, Layout.KN: 16}
 # Rows and vectors, the best first. SSE2 has no fused multiply-add, so it needs registers for the products.
 _TILES = {
     "avx512": ((6, 4), (8, 3), (5, 5), (12, 2), (12, 1)),
-    "avx2": ((6, 2), (4, 3), (12, 1)),
+    "avx2": ((6, 2), (4, 3)),
     "portable": ((4, 2), (8, 1)),
 }
 # With one or two rows, a wide tile draws more from memory.
 _LOW_TILES = {"avx512": (2, 8), "avx2": (2, 4), "portable": (2, 4)}
+
+_UNPREFETCHED_ROWS = 512  # from so many, with AVX2, prefetching panels costs more than it saves
+_L1_WAY_FLOATS = 1024  # rows so far apart share their sets in L1, which may have only 8 ways
 
 
 class HostGemm(FloatCode):
@@ -37,6 +40,9 @@ class HostGemm(FloatCode):
         problem = problem.as_batch()
         tiles, low = _TILES[self.isa.name], _LOW_TILES[self.isa.name]
         suited = self.fitting(problem.n, (low, *tiles) if problem.m <= low[0] else tiles)
+        is_avx2 = self.isa.name == "avx2"
+        if is_avx2 and problem.n <= self.isa.lanes:  # if N is wider, this tile's loads cost more than padding
+            suited = (12 if problem.k % _L1_WAY_FLOATS else 6, 1)
         tile = self.tile_for(settings, self.tile(*suited, _TILE_DEPTH), self.tile(*tiles[0], _TILE_DEPTH))
         if tile.k > _MOST_TILE_DEPTH:
             raise Rejected(
@@ -49,7 +55,8 @@ class HostGemm(FloatCode):
             columns, depth, prefetch = self._streamed(problem.m, tile.m)
             tiling = blocking.streaming(problem.m + tile.m, columns, depth)
         else:
-            stages, prefetch = self.plain is not None or problem.b_dtype is not DType.F32, 1
+            stages = self.plain is not None or problem.b_dtype is not DType.F32
+            prefetch = int(stages or not is_avx2 or problem.m < _UNPREFETCHED_ROWS)
             shallow = self.plain is Layout.KN and problem.m < 256  # for longer runs along its rows
             tiling = blocking.blocked(256 if shallow else 1024, target.l2_bytes // 8, stages)
         return self.choices(problem, settings, tiling, unroll=1, prefetch=prefetch, threads=threads)
