@@ -35,6 +35,29 @@ def test_a_bulk_copy_needs_a_proxy_fence_after_plain_accesses(access, fences):
     check_twins("race", body, "fence.proxy.async", finding=True, **HOPPER)
 
 
+def test_a_bulk_copy_needs_a_proxy_fence_after_stores_to_its_source():
+    body = """if (T == 0) INIT(full, 1);
+        out[T] = in[T];  // other
+        PTX("fence.proxy.async.shared::cta;" ::); FIX(PTX("fence.proxy.async.global;" ::);) __syncthreads();
+        if (T == 0) LOAD(out);  // fault
+        WAIT(full, 0); in[T] = s[T];"""
+    check_twins("race", body, "fence.proxy.async", finding=True, **HOPPER)
+
+
+def test_a_block_waits_for_its_last_bulk_copy():
+    body = """if (T == 0) { INIT(full, 1); LOAD(in); } __syncthreads(); WAIT(full, 0); __syncthreads();
+        if (T == 0) LOAD(in + 128);  // other
+        FIX(if (T == 63) WAIT(full, 1);) return;  // fault"""
+    check_twins("race", body, "nothing waits", finding=True, **HOPPER)
+
+
+def test_the_read_only_cache_may_miss_a_write_of_the_same_launch():
+    body = """in[T] = __ldg(in + T) + 1;  // other
+        __syncthreads();
+        out[T] = FIX(1 ? __ldcg(in + 63 - T) :) __ldg(in + 63 - T);  // fault"""
+    check_twins("race", body, "ld.global.nc", expected=64 - np.arange(64), finding=True)
+
+
 def test_one_lane_may_free_what_its_warp_read_before_waiting_for_a_wgmma():
     body = """for (int i = T; i < 512; i += 160) tile[i] = 0;
         if (T < 128) s[T] = T; if (T == 0) INIT(empty, 4); PROXY __syncthreads();

@@ -18,6 +18,10 @@ struct __align__(64) Map { char bytes[128]; };
   "[%0], [%1], %2, [%3];" :: "r"(SHARED(to)), "l"(from), "r"(n), "r"(SHARED(&bar)))
 #define STORE(to, from, n) PTX("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" \
   "cp.async.bulk.commit_group;" :: "l"(to), "r"(SHARED(from)), "r"(n))
+#define REDUCE(to, n) PTX("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.s32 [%0], [%1], %2;" \
+  :: "l"(to), "r"(SHARED(s)), "r"(n))
+#define SHARE(name, op, to, at) PTX(name ".shared::cluster.shared::cta.mbarrier::complete_tx::bytes" op \
+  " [%0], [%1], 512, [%2];" :: "r"(to), "r"(SHARED(s)), "r"(at))
 #define DRAIN() PTX("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::)
 #define LOAD_BOX(x, y) PTX("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes " \
   "[%0], [%1, {%2, %3}], [%4];" :: "r"(SHARED(s)), "l"(&map), "r"(x), "r"(y), "r"(SHARED(&bar)))
@@ -37,6 +41,49 @@ ONES = "int d[4] = {}; for (int i = T; i < 512; i += 128) s[i] = 0x01010101;"
 WITH_MAP = "const __grid_constant__ Map map, int* out"
 
 TWINS = {
+    "an mbarrier counts too few arrivals": (
+        "race",
+        """if (T == 0) INIT(127 FIX(+ 1)); __syncthreads();
+        s[T] = in[T];  // other
+        ARRIVE(); WAIT(0);
+        out[T] = s[127 - T];  // fault""",
+        np.arange(128)[::-1],
+    ),
+    "a tile lies over an mbarrier": (
+        "uninitialized",
+        """long long& bar = *(long long*)(s + 126 FIX(+ 2)); if (T == 0) INIT(128); __syncthreads();
+        s[T] = in[T];  // other
+        __syncthreads();
+        ARRIVE();  // fault
+        WAIT(0); out[T] = s[127 - T];""",
+        np.arange(128)[::-1],
+    ),
+    "the source of a TMA load is updated in place": (
+        "race",
+        f"""{READY}
+        if (T == 0) {{ EXPECT(512); BULK(s, out, 512); }}  // other
+        FIX(WAIT(0); if (0)) __syncthreads();
+        out[T] = T + 1;  // fault
+        WAIT(0);""",
+        1 + np.arange(128),
+    ),
+    "the source of a copy between shared arrays is reused": (
+        "race",
+        f"""s[T] = in[T]; PROXY(); {READY}
+        if (T == 0) {{ EXPECT(512); SHARE("cp.async.bulk", "", SHARED(s + 128), SHARED(&bar)); }}  // other
+        FIX(WAIT(0);) __syncthreads();
+        s[T] = 0;  // fault
+        WAIT(0); out[T] = s[128 + T];""",
+        np.arange(128),
+    ),
+    "a bulk reduction is read before it lands": (
+        "race",
+        """s[T] = in[T]; PROXY(); __syncthreads();
+        if (T == 0) REDUCE(out, 512);  // other
+        DRAIN(); FIX(PTX("cp.async.bulk.wait_group 0;" ::);) __syncthreads();
+        in[T] = out[T];  // fault""",
+        np.arange(128),
+    ),
     "TMA load not waited for": (
         "race",
         f"""{READY}
@@ -231,12 +278,32 @@ def test_map_that_claims_more_than_its_buffer_faults():
 
 def test_bulk_reduction_adds_into_global_memory():
     body = """s[T] = T; PROXY(); __syncthreads();
-        if (T == 0) PTX("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.s32 [%0], [%1], 128;"
-          :: "l"(out), "r"(SHARED(s)));
+        if (T == 0) REDUCE(out, 128);
         DRAIN();"""
     values, out = arrays(32)
     kernel_of(body, **HOPPER)(3, 32, (values, out))
     np.testing.assert_array_equal(out, 3 * values)
+
+
+@pytest.mark.parametrize(
+    "send",
+    [
+        'if (T == 0) SHARE("cp.reduce.async.bulk", ".add.s32", to, at);',
+        """PTX("red.async.relaxed.cluster.shared::cluster.mbarrier::complete_tx::bytes.add.s32 "
+          "[%0], %1, [%2];" :: "r"(to), "r"(s[T]), "r"(at));""",
+    ],
+)
+def test_blocks_reduce_into_the_shared_memory_of_the_first(send):
+    body = f"""s[T] = in[B * 128 + T]; PROXY(); {READY} if (T == 0 && B == 0) EXPECT(1024); CLUSTER_SYNC();
+        unsigned to, at;
+        PTX("mapa.shared::cluster.u32 %0, %2, 0; mapa.shared::cluster.u32 %1, %3, 0;"
+          : "=r"(to), "=r"(at) : "r"(SHARED(s + T)), "r"(SHARED(&bar)));
+        if (B) {{ {" ".join(send.split())} }}  // other
+        CLUSTER_SYNC();
+        if (!B) {{ FIX(WAIT(0);) out[T] = s[T]; }}  // fault
+        CLUSTER_SYNC();"""
+    expected, cluster = 3 * np.arange(128) + 384, "__cluster_dims__(3)"
+    check_twins("race", body, grid=3, block=128, expected=expected, attributes=cluster, **HOPPER)
 
 
 def test_async_store_reaches_the_next_block_of_a_launch_time_cluster():

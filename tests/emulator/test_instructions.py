@@ -25,6 +25,18 @@ def run(body, before="", block=32):
 @pytest.mark.parametrize(
     ("body", "expected"),
     [
+        (
+            """mov.u32 y, s; setp.eq.u32 p, t, 0; mad.lo.u32 x, t, 4, y; st.shared.u32 [x], 7; bar.sync 0;
+            @p st.bulk.weak.shared::cta [y + 8], 40, 0; fence.proxy.alias;
+            bar.sync 0; ld.shared.u32 r, [x];""",
+            7 * ((LANE < 2) | (LANE >= 12)),
+        ),
+        # 1 + 2^-10 squared needs 21 bits, and the sum cancels its first.
+        (
+            """.reg .b16 h; mov.b16 h, 0x3c01; fma.rn.f32.f16 x, h, h, 0fBF800000;
+            mul.f32 x, x, 0f49800000; mov.b16 h, 0x4040; sub.f32.bf16 x, h, x; cvt.rni.s32.f32 r, x;""",
+            3 - 2049 + 0 * LANE,
+        ),
         ("add.cc.u32 x, t, -16; addc.u32 r, 5, 0;", 5 + (LANE >= 16)),
         (
             """T: .branchtargets A, B, C; rem.u32 x, t, 3; brx.idx x, T;

@@ -10,6 +10,19 @@ COPY = 'PTX("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(SHARED(s + {0})), 
 COMMIT = 'PTX("cp.async.commit_group;" ::);'
 
 RACES = {
+    "the last of many atomics does not stand for the others": (
+        """__shared__ int sum;
+        if (T == 0) sum = 0; __syncthreads();
+        atomicAdd(&sum, in[T]);  // other
+        __syncwarp(); FIX(__syncthreads();)
+        if (T == 63) out[0] = sum;  // fault""",
+    ),
+    "a barrier that counts one warp does not order two": (
+        """__shared__ int s[64];
+        s[T] = in[T];  // other
+        PTX("bar.sync 1, %0;" :: "n"(32 FIX(* 2)));
+        out[T] = s[63 - T];  // fault""",
+    ),
     "read after write": (
         """__shared__ int s[64];
         s[T] = in[T];  // other
@@ -218,3 +231,26 @@ def test_a_cas_loop_still_races_with_a_plain_store_and_other_loads_with_it():
     for rival in ("if (T == 0) *out = 7;", "in[T] = *out; __threadfence_block();"):
         with pytest.raises(KernelFault, match="race"):
             kernel_of(f"{rival} {loop}")(1, 64, arrays())
+
+
+@pytest.mark.parametrize(
+    ("kind", "operands", "text"),
+    [
+        ("race", '"r"(1 FIX(+ T / 64)), "r"(64)', "128 threads reach barrier 1 at once"),
+        ("race", '"r"(1), "r"(T < 64 FIX(|| 1) ? 128 : 96)', "96 threads, while others give it 128"),
+        ("illegal", '"r"(1), "r"(in[120] FIX(+ 8))', "multiple of 32, not 120"),
+    ],
+)
+def test_a_named_barrier_counts_the_threads_that_use_it(kind, operands, text):
+    check_twins(kind, f'PTX("bar.sync %0, %1;" :: {operands});  // fault', text, block=128)
+
+
+def test_the_last_block_needs_a_fence_to_read_what_atomics_summed():
+    body = """__shared__ bool last;
+        atomicAdd(out + T, B);  // other
+        FIX(__threadfence();) __syncthreads();
+        if (T == 0) last = atomicAdd(in, 1) == 3;
+        __syncthreads();
+        if (last) out[T] *= 2;  // fault
+        if (last && T == 0) *in = 0;"""
+    check_twins("race", body, grid=4, expected=np.full(64, 12))

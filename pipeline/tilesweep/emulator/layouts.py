@@ -42,6 +42,27 @@ def transpose_8x8(rows: Array) -> Array:
     return np.ascontiguousarray(rows.view(np.uint16).reshape(-1, 8, 8).swapaxes(1, 2))
 
 
+def load_transposed_16x16(rows: Array) -> Array:
+    """ldmatrix.m16n16 on bytes: register r of lane 4g + t has rows 4t to 4t + 3 of column 8r + g."""
+    return np.ascontiguousarray(rows.view(np.uint8).reshape(-1, 16, 16).swapaxes(1, 2)).reshape(-1)
+
+
+def store_transposed_16x8(registers: Array) -> Array:
+    """stmatrix.m16n8 on bytes: byte 2j + i of lane 4g + t goes to row 2t + i, column 8j + g."""
+    return np.ascontiguousarray(registers.view(np.uint8).reshape(-1, 8, 4, 2, 2).transpose(0, 2, 4, 3, 1))
+
+
+def sparse_indices(metadata: Array, selector: int, unit: int) -> Array:
+    """[warps, 16, 32 / unit]: where each `unit` bytes of a sparse A lie among their four in the dense A.
+
+    With units of two bytes, a pair of lanes in group g splits k, and each has rows g and g + 8 in its halves.
+    With single bytes, lane t has row g + 8 (t % 2), and half t // 2 of k.
+    """
+    words = metadata.reshape(-1, 8, 4)[:, :, 2 * selector :][:, :, : 4 // unit]
+    fields = words[..., None] >> np.arange(0, 32, 2, dtype=np.uint32) & 3
+    return fields.reshape(len(words), 8, 2, 2, -1).transpose(0, 3, 1, 2, 4).reshape(len(words), 16, -1)
+
+
 def swizzle(addresses: Array, span: int | Array) -> Array:
     """Permute 16-byte units within `span` bytes (16 for no swizzle), keyed on bits 7 to 9 of the address."""
     return np.asarray(addresses ^ addresses >> 3 & span - 16)

@@ -125,6 +125,19 @@ def _basic(opcode: Opcode) -> Operation:
     return _finish(opcode, _RULES[name].arity, function)
 
 
+@TABLE.define("add sub fma", "f32", HALVES)
+def _mixed(opcode: Opcode) -> Operation:
+    """All sources but the last are halves, which are widened first."""
+    single, half = _basic(opcode), opcode.types[1]
+
+    def apply(*operands: Array) -> Array:
+        widened = (x.view(FORMATS[half].dtype).astype(np.float32).view(np.uint32) for x in operands[:-1])
+        result: Array = single.apply(*widened, operands[-1])
+        return result
+
+    return Operation((*[half] * (len(single.sources) - 1), "f32"), ("f32",), apply)
+
+
 def _fast_divide(a: Array, b: Array) -> Array:
     """`div.approx` multiplies by a reciprocal, which is flushed for a divisor above 2**126."""
     dividend, divisor = a.view(np.float32), b.view(np.float32)

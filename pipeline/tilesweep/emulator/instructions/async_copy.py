@@ -67,17 +67,22 @@ def _select(copy: _Copy, mask: Array) -> _Copy:
     return _Copy(copy.instruction, copy.lanes.where(mask), copy.offsets[mask], copy.width, copy.groups[mask])
 
 
-def fetch(batch: Batch, lanes: Lanes, addresses: Array, width: int, sizes: Array) -> Array:
-    """The first `sizes` bytes at each address, padded with zeros to `width`."""
+def fetch(
+    batch: Batch, lanes: Lanes, addresses: Array, width: int, sizes: Array, mode: int, agents: Array
+) -> Array:
+    """The first `sizes` bytes at each address, padded with zeros to `width`, as read by `agents`."""
+    memory = batch.launch.memory
     if every(sizes == width):
-        return spaces.load(batch, "global", lanes, addresses, width)
+        target = memory.resolve(lanes, addresses, width)
+        batch.tally.global_access(batch.step.site, "load", lanes, target.packed, width)
+        return memory.load(spaces.begin(batch, lanes, width, mode, agents), target)
     sizes = lanes.spread(sizes).astype(np.int64)
     if some(excess := sizes > width):
         at = first(excess)
         raise Violation(
             "out_of_bounds", lanes.index[at], f"src-size {sizes[at]} exceeds the copy's {width} bytes"
         )
-    data, memory = np.zeros(lanes.size, chunk(width)), batch.launch.memory
+    data = np.zeros(lanes.size, chunk(width))
     if not some(reading := sizes != 0):  # such a copy never looks at its source address
         return data
     readers = lanes.where(reading)
@@ -85,13 +90,14 @@ def fetch(batch: Batch, lanes: Lanes, addresses: Array, width: int, sizes: Array
     batch.tally.global_access(batch.step.site, "load", readers, target.packed, sizes[reading])
     if some(whole := sizes == width):
         data[whole] = memory.load(
-            spaces.begin(batch, lanes.where(whole), width), target.select(whole[reading])
+            spaces.begin(batch, lanes.where(whole), width, mode, agents[whole]), target.select(whole[reading])
         )
     if len(partial := (reading & ~whole).nonzero()[0]):
         rows, columns = (np.arange(width) < sizes[partial, None]).nonzero()
         owners = lanes.where(partial[rows])
         target = memory.resolve(owners, addresses[partial[rows]] + columns, 1)
-        as_bytes(data)[partial[rows], columns] = memory.load(spaces.begin(batch, owners, 1), target)
+        access = spaces.begin(batch, owners, 1, mode, agents[partial[rows]])
+        as_bytes(data)[partial[rows], columns] = memory.load(access, target)
     return data
 
 
@@ -126,7 +132,7 @@ def _copy(decoder: Decoder) -> Run:
 
     def run(group: Group) -> None:
         batch, lanes = group.batch, group.lanes
-        data = fetch(batch, lanes, origin(group), width, size(group))
+        data = fetch(batch, lanes, origin(group), width, size(group), 0, lanes.agent)
         offsets = spaces.shared_offsets(batch, lanes, target(group), width)
         batch.shared.store(spaces.begin(batch, lanes, width, ASYNC | COPIED), offsets, data)
         batch.unit(CopyQueue).add(lanes, offsets, width)

@@ -1,6 +1,7 @@
 """atom, red and fences. Lanes that share an address take their turns in lane order."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ from tilesweep.emulator.machine.group import Group
 from tilesweep.emulator.machine.steps import OPEN, Gate, Run, Source, nothing
 from tilesweep.emulator.machine.values import FLOATS, pack, storage, unpack
 from tilesweep.emulator.memory import spaces
-from tilesweep.emulator.races.history import AWAITED, STRONG
+from tilesweep.emulator.races.history import AWAITED, REDUCTION, STRONG
 from tilesweep.numpy_types import numpy_dtype
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -153,7 +154,8 @@ def _atomic(decoder: Decoder) -> Run:
             update = updater(name, list(values))
             if heeded and history.turns.reversed:
                 update = _backwards(update, lanes.size)
-            seen.append(spaces.modify(batch, space, lanes, where, dtype.itemsize, STRONG, update))
+            mode = STRONG if heeded else STRONG | REDUCTION
+            seen.append(spaces.modify(batch, space, lanes, where, dtype.itemsize, mode, update))
         if heeded and history.check_races:
             _note_turns(group, space, addresses, name, seen[0], inputs[0][0])
         order.apply(group, space, addresses, reads=True, writes=True)
@@ -171,7 +173,7 @@ def _fence(decoder: Decoder) -> Run:
     if decoder.take("proxy"):
         decoder.need("async::generic")
         decoder.take_all()
-        return _proxy_fence
+        return partial(_proxy_fence, None)
     # A fence that is restricted to shared memory is taken to cover global memory too.
     decoder.allow("sync_restrict::shared::cta", "sync_restrict::shared::cluster")
     semantics, scope = decoder.take("sc", "acq_rel", "acquire", "release"), take_scope(decoder)
@@ -187,15 +189,17 @@ def _fence(decoder: Decoder) -> Run:
     return run
 
 
-def _proxy_fence(group: Group) -> None:
-    group.batch.unit(fences).proxy(group.lanes)
+def _proxy_fence(space: str | None, group: Group) -> None:
+    batch, history = group.batch, group.batch.launch.history
+    if space != "global":
+        batch.unit(fences).proxy(group.lanes)
+    if space not in SHARED_SPACES:
+        history.proxy_fences[group.lanes.clusters + batch.roster.first_cluster] = history.now
 
 
 def _async_proxy_fence(decoder: Decoder) -> Run:
     decoder.classify("barrier", cost=20)
-    if decoder.take("global", *SHARED_SPACES) == "global":
-        return nothing  # only shared memory is checked for this fence
-    return _proxy_fence
+    return partial(_proxy_fence, decoder.take("global", *SHARED_SPACES))
 
 
 HANDLERS: dict[str, Handler] = {
@@ -204,4 +208,5 @@ HANDLERS: dict[str, Handler] = {
     "fence": _fence,
     "membar": _fence,
     "fence.proxy.async": _async_proxy_fence,
+    "fence.proxy.alias": lambda decoder: nothing,  # no two addresses name one byte here
 }

@@ -66,12 +66,20 @@ class _BlockBarriers:
                 batch.shared.shadow.forget_reads(int(batch.clocks.floor[self._running > 0].min()))
             return
         counts = lanes.spread(counts)
+        if some(odd := counts % WARP != 0):
+            detail = f"a barrier's thread count must be a multiple of 32, not {counts[odd][0]}"
+            raise Violation("illegal", lanes.index[first(odd)], detail)
         self._waiting[lanes.index] = waits = action != "arrive"
-        for key, at in partition(lanes.block * _BARRIERS + numbers):
-            place = divmod(key, _BARRIERS)
+        alone = lanes.thread // WARP * (counts == WARP)  # each such warp completes the barrier by itself
+        for key, at in partition((lanes.block * _BARRIERS + numbers) * WARP + alone):
+            place = divmod(key // WARP, _BARRIERS)
             if place not in self._meetings:
                 self._meetings[place] = _Meeting(int(counts[at[0]]), np.zeros(self._alive.shape[1], np.bool_))
             meeting = self._meetings[place]
+            for lane in at[counts[at] != meeting.expected][:1]:
+                own, others = (count or self._alive.shape[1] for count in (counts[lane], meeting.expected))
+                detail = f"gives barrier {place[1]} {own} threads, while others give it {others}"
+                batch.report(Violation("race", lanes.index[lane], detail))
             meeting.stragglers[lanes.thread[at]] = True
             meeting.knowledge |= batch.clocks.knowledge(lanes.index[at])
             meeting.counted |= counted
@@ -80,6 +88,10 @@ class _BlockBarriers:
             if waits:
                 meeting.waiters.append(lanes.index[at])
             self._try_release(place)
+            if WARP < meeting.expected < meeting.warps * WARP:
+                crowd = f"{meeting.warps * WARP} threads reach barrier {place[1]} at once"
+                detail = f"{crowd}, but it counts {meeting.expected}, so any of their warps may meet"
+                batch.report(Violation("race", lanes.index[at[-1]], detail))
 
     def _try_release(self, place: tuple[int, int]) -> None:
         meeting, alive = self._meetings[place], self._alive[place[0]].reshape(-1, WARP)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from tilesweep.emulator.arrays import Array, as_bytes, some
-from tilesweep.emulator.faults import Unsupported, Violation
+from tilesweep.emulator.faults import Violation
 from tilesweep.emulator.instructions import atomics
 from tilesweep.emulator.instructions.async_copy import fetch
 from tilesweep.emulator.instructions.boxes import UNIT, Units, box_units, range_units
@@ -20,11 +20,41 @@ from tilesweep.emulator.machine.values import pack
 from tilesweep.emulator.memory import spaces
 from tilesweep.emulator.memory.layout import RANK_SHIFT, in_block
 from tilesweep.emulator.ptx.syntax import TYPE_BITS, Address
-from tilesweep.emulator.races.history import ASYNC, PROXY, STRONG
+from tilesweep.emulator.races.history import ASYNC, PROXY, REDUCTION, STRONG
 
 _COMPLETE_TX = "mbarrier::complete_tx::bytes"
 _COST = 200
 _NAN = 0x7FF7  # repeated, it is a NaN of every width
+
+Reduction = tuple[str, str]  # the operation and the type of its elements
+
+
+def _reduce(
+    batch: Batch,
+    space: str,
+    lanes: Lanes,
+    addresses: Array,
+    data: Array,
+    sizes: Array,
+    mode: int,
+    agents: Array,
+    reduction: Reduction,
+) -> None:
+    """Each element in the first `sizes` bytes is atomic on its own."""
+    dtype = atomics.numeric(reduction[1])
+    rows, columns = (np.arange(0, data.itemsize, dtype.itemsize) < sizes[:, None]).nonzero()
+    update = atomics.updater(reduction[0], [as_bytes(data).view(dtype)[rows, columns]])
+    where = addresses[rows] + columns * dtype.itemsize
+    spaces.modify(
+        batch,
+        space,
+        lanes.where(rows),
+        where,
+        dtype.itemsize,
+        mode | STRONG | REDUCTION,
+        update,
+        agents[rows],
+    )
 
 
 def deliver(
@@ -35,12 +65,17 @@ def deliver(
     addresses: Array,
     data: Array,
     mode: int = ASYNC | PROXY,
+    reduction: Reduction | None = None,
 ) -> None:
-    """Write into shared memory, and count the bytes off each issuer's mbarrier."""
+    """Write or reduce into shared memory, and count the bytes off each issuer's mbarrier."""
     lanes, mbarriers = issuers.where(owners), batch.unit(Mbarriers)
     agents = mbarriers.engines(issuers, barriers)[owners]
-    offsets = batch.shared.resolve(lanes, addresses, data.itemsize)
-    batch.shared.store(spaces.begin(batch, lanes, data.itemsize, mode, agents), offsets, data)
+    if reduction:
+        sizes = np.full(lanes.size, data.itemsize)
+        _reduce(batch, "shared", lanes, addresses, data, sizes, mode, agents, reduction)
+    else:
+        offsets = batch.shared.resolve(lanes, addresses, data.itemsize)
+        batch.shared.store(spaces.begin(batch, lanes, data.itemsize, mode, agents), offsets, data)
     mbarriers.transfer(issuers, barriers, np.bincount(owners, minlength=issuers.size) * data.itemsize)
 
 
@@ -130,11 +165,10 @@ def _write_out(batch: Batch, issuers: Lanes, units: Units, reduction: str | None
     target = memory.resolve(lanes.where(used), units.far[used], UNIT, units.sizes[used])
     batch.tally.global_access(batch.step.site, "store", lanes.where(used), target.packed, units.sizes[used])
     if reduction:
-        dtype = atomics.numeric(type_)
-        rows, columns = (np.arange(0, UNIT, dtype.itemsize) < units.sizes[:, None]).nonzero()
-        update = atomics.updater(reduction, [as_bytes(data).view(dtype)[rows, columns]])
-        addresses = units.far[rows] + columns * dtype.itemsize
-        spaces.modify(batch, "global", lanes.where(rows), addresses, dtype.itemsize, STRONG, update)
+        agents = writers[units.owners]
+        _reduce(
+            batch, "global", lanes, units.far, data, units.sizes, ASYNC | PROXY, agents, (reduction, type_)
+        )
         return
     whole = (units.sizes == UNIT).nonzero()[0]
     rows, columns = (np.arange(UNIT) < units.sizes[:, None] % UNIT).nonzero()
@@ -175,10 +209,10 @@ def _bulk_copy(decoder: Decoder) -> Run:
     target, origin = decoder.need("global", *SHARED_SPACES), decoder.need("global", *SHARED_SPACES)
     reduction = decoder.need(*atomics.OPERATIONS) if ".reduce." in decoder.instruction.opcode else None
     cut = _cutter(decoder, tensor, inbound=target != "global")
+    type_ = decoder.type() if reduction and not tensor else ""
     if target == "global":
         decoder.need("bulk_group")
         decoder.allow("noftz")
-        type_ = decoder.type() if reduction and not tensor else ""
 
         def store(group: Group) -> None:
             for units in cut(group):
@@ -186,8 +220,6 @@ def _bulk_copy(decoder: Decoder) -> Run:
                     _write_out(group.batch, group.lanes, units, reduction, type_ or units.type)
 
         return store
-    if reduction:
-        raise Unsupported("a reduction into shared memory")
     decoder.need(_COMPLETE_TX)
     paired = decoder.take("cta_group::1", "cta_group::2") == "cta_group::2"
     multicast, position = decoder.take("multicast::cluster") is not None, 2 if tensor else 3
@@ -200,18 +232,26 @@ def _bulk_copy(decoder: Decoder) -> Run:
         for units in cut(group):
             if not len(units.owners):
                 continue
-            lanes = issuers.where(units.owners)
+            lanes, barriers = issuers.where(units.owners), barrier(group)
+            # The source is read until the mbarrier completes. A multicast has several, so its issuer reads.
+            mode = PROXY if mask else ASYNC | PROXY
+            agents = (
+                lanes.agent
+                if mask
+                else batch.unit(Mbarriers).engines(issuers, barriers, check=False)[units.owners]
+            )
             if origin == "global":
-                data = fetch(batch, lanes, units.far, units.width, units.sizes)
+                data = fetch(batch, lanes, units.far, units.width, units.sizes, mode, agents)
                 if units.fills_nan:
                     as_bytes(data).view(np.uint16)[np.arange(0, UNIT, 2) >= units.sizes[:, None]] = _NAN
             else:
                 offsets = batch.shared.resolve(lanes, units.far, UNIT)
-                data = batch.shared.load(spaces.begin(batch, lanes, UNIT, PROXY), offsets)
+                data = batch.shared.load(spaces.begin(batch, lanes, UNIT, mode, agents), offsets)
             if mask:
-                _multicast(batch, issuers, barrier(group), issuers.spread(mask(group)), units, data, paired)
+                _multicast(batch, issuers, barriers, issuers.spread(mask(group)), units, data, paired)
             else:
-                deliver(batch, issuers, barrier(group), units.owners, units.near, data)
+                how = (reduction, type_) if reduction else None
+                deliver(batch, issuers, barriers, units.owners, units.near, data, reduction=how)
 
     return load
 
@@ -230,17 +270,39 @@ def _wait(decoder: Decoder) -> Run:
 
 def _async_store(decoder: Decoder) -> Run:
     decoder.need(_COMPLETE_TX)
-    decoder.allow("weak", "cluster")
+    decoder.allow("weak", "relaxed", "cluster")
     decoder.classify("async_copy", _COST)
     space, count = take_space(decoder), int((decoder.take("v2", "v4") or "v1")[1])
     type_, (place, origin, mbarrier) = decoder.need(*TYPE_BITS), decoder.operands(3)
+    reduction = (decoder.need(*atomics.OPERATIONS), type_) if decoder.name == "red" else None
     address, barrier = shared_address(decoder, place, space), shared_address(decoder, mbarrier, space)
     sources = decoder.sources(decoder.items(origin, count), type_)
 
     def run(group: Group) -> None:
         lanes = group.lanes
         data = pack([source(group) for source in sources], lanes.size)
-        deliver(group.batch, lanes, barrier(group), np.arange(lanes.size), address(group), data, ASYNC)
+        deliver(
+            group.batch, lanes, barrier(group), np.arange(lanes.size), address(group), data, ASYNC, reduction
+        )
+
+    return run
+
+
+def _zero_range(decoder: Decoder) -> Run:
+    decoder.allow("weak")
+    decoder.classify("shared_store", _COST)
+    place, length, _ = decoder.operands(3)
+    address, size = shared_address(decoder, place, take_space(decoder)), decoder.source(length, "u32")
+
+    def run(group: Group) -> None:
+        batch, sizes = group.batch, group.lanes.spread(size(group))
+        if some(odd := sizes % 8 != 0):
+            raise Violation("misaligned", group.lanes.index[odd][0], "its size is not a multiple of 8")
+        owners, words = (np.arange(0, min(sizes.max(), batch.shared.window), 8) < sizes[:, None]).nonzero()
+        if len(owners):
+            lanes = group.lanes.where(owners)
+            offsets = batch.shared.resolve(lanes, address(group)[owners] + 8 * words, 8)
+            batch.shared.store(spaces.begin(batch, lanes, 8), offsets, np.zeros(lanes.size, np.uint64))
 
     return run
 
@@ -251,4 +313,6 @@ HANDLERS: dict[str, Handler] = {
     "cp.async.bulk.commit_group": _commit,
     "cp.async.bulk.wait_group": _wait,
     "st.async": _async_store,
+    "red.async": _async_store,
+    "st.bulk": _zero_range,
 }

@@ -21,11 +21,13 @@ from tilesweep.emulator.races.clocks import Knowledge
 from tilesweep.emulator.races.history import BLOCK_SCOPED, STRONG
 
 _MAX_COUNT = 2**20 - 1
+_MARK = 0xBA221E2BA22 << 20  # what an mbarrier's bytes hold above its count, so that a store to them shows
 _COST = 40
 
 
 @dataclass
 class Mbarrier:
+    offset: int
     column: int  # the engine that its asynchronous writes are recorded as
     expected: int
     pending: int
@@ -66,6 +68,19 @@ class Mbarriers:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
         self.objects: dict[int, Mbarrier] = {}
+        self.unawaited: dict[int, tuple[int, int]] = {}  # the phase and time of the last copy onto each
+        batch.on_exit.append(self._check_exits)
+
+    def _check_exits(self) -> None:
+        batch, running = self._batch, self._batch.roster.running
+        for offset in [each for each in self.unawaited if not running[each // batch.shared.window]]:
+            copy = batch.launch.history.instruction_at(self.unawaited.pop(offset)[1])
+            detail = (
+                f"its block exits while the {copy.opcode} at {copy.location} writes shared memory; "
+                f"nothing waits for it on the mbarrier in {batch.shared.describe(offset)}"
+            )
+            lane = offset // batch.shared.window * batch.roster.geometry.stride
+            batch.report(Violation("race", lane, detail, copy.location), finding=True)
 
     def initialize(self, lanes: Lanes, addresses: Array, counts: Array) -> None:
         batch = self._batch
@@ -74,11 +89,11 @@ class Mbarriers:
                 "out_of_bounds", lanes.index[first(bad)], "an mbarrier's count must be 1 to 2^20 - 1"
             )
         offsets = batch.shared.resolve(lanes, addresses, 8)
-        batch.shared.store(spaces.begin(batch, lanes, 8), offsets, counts.astype(np.uint64))
+        batch.shared.store(spaces.begin(batch, lanes, 8), offsets, counts.astype(np.uint64) | _MARK)
         cluster_bytes = batch.shared.window * batch.roster.geometry.cluster_size
         for offset, count, warp in zip(offsets.tolist(), counts.tolist(), lanes.warp.tolist(), strict=True):
             self.objects[offset] = Mbarrier(
-                batch.clocks.engine(("mbarrier", offset % cluster_bytes)), count, count, warp
+                offset, batch.clocks.engine(("mbarrier", offset % cluster_bytes)), count, count, warp
             )
 
     def fence(self, lanes: Lanes) -> None:
@@ -115,18 +130,29 @@ class Mbarriers:
             elif some(doubtful):
                 access = access._replace(lanes=lanes.where(doubtful), agents=access.agents[doubtful])
                 batch.shared.shadow.read(access, offsets[doubtful], log=False)
+            if some(lost := batch.shared.peek(offsets, 8) ^ _MARK > _MAX_COUNT):
+                writes = batch.shared.shadow.last_writes(offsets[lost][:1], 8)
+                where, store = (
+                    batch.shared.describe(offsets[lost][0]),
+                    batch.launch.history.describe(int(writes.max())),
+                )
+                detail = f"the mbarrier in {where} has been overwritten by {store}"
+                raise Violation("uninitialized", lanes.index[first(lost)], detail)
         return ((self.objects[offset], at) for offset, at in parts)
 
-    def engines(self, lanes: Lanes, addresses: Array) -> Array:
+    def engines(self, lanes: Lanes, addresses: Array, check: bool = True) -> Array:
         columns = np.empty(lanes.size, np.int64)
-        for barrier, at in self.each(lanes, addresses):
+        for barrier, at in self.each(lanes, addresses, check):
             columns[at] = barrier.column
         return self._batch.clocks.engine_agents(lanes, columns)
 
     def transfer(self, lanes: Lanes, addresses: Array, sizes: Array) -> None:
         self._batch.launch.progress += 1
+        history = self._batch.launch.history
         for barrier, at in self.each(lanes, addresses, check=False):
-            barrier.transfer(int(sizes[at].sum()), self._batch.launch.history.now)
+            if (size := int(sizes[at].sum())) and history.check_races:
+                self.unawaited[barrier.offset] = barrier.phase, history.now
+            barrier.transfer(size, history.now)
 
 
 def shared_address(decoder: Decoder, operand: Operand, space: str) -> Source:
@@ -175,6 +201,18 @@ def _transaction(decoder: Decoder) -> Run:
     return run
 
 
+def _by_phase(
+    parts: Iterator[tuple[Mbarrier, Array]], counts: Array
+) -> Iterator[tuple[Mbarrier, Array, int]]:
+    """Splits one instruction's arrivals where a phase ends. The caller makes each part's in turn."""
+    for barrier, at in parts:
+        while (total := int(counts[at].sum())) > barrier.pending and len(at) > 1:
+            cut = min(int(counts[at].cumsum().searchsorted(barrier.pending)) + 1, len(at) - 1)
+            yield barrier, at[:cut], int(counts[at[:cut]].sum())
+            at = at[cut:]
+        yield barrier, at, total
+
+
 def _arrive(decoder: Decoder) -> Run:
     drops, expects = "arrive_drop" in decoder.instruction.opcode, decoder.take("expect_tx")
     decoder.allow("noComplete")
@@ -190,13 +228,12 @@ def _arrive(decoder: Decoder) -> Run:
         if amount and some(huge := amounts > _MAX_COUNT):
             raise Violation("out_of_bounds", lanes.index[first(huge)], "an mbarrier counts up to 2^20 - 1")
         states = np.empty(lanes.size, np.uint64)
-        for barrier, at in batch.unit(Mbarriers).each(lanes, address(group)):
-            total = int(amounts[at].sum())
-            count = len(at) if expects else total
+        counts = np.ones(lanes.size, np.uint32) if expects else amounts
+        for barrier, at, count in _by_phase(batch.unit(Mbarriers).each(lanes, address(group)), counts):
             states[at] = barrier.pending << 32 | barrier.phase & 1
             index, state = lanes.index[at], batch.unit(fences)
             barrier.arrived |= state.relaxed(index) if relaxed else state.releasing(index, scope)
-            barrier.bytes_pending += total if expects else 0
+            barrier.bytes_pending += int(amounts[at].sum()) if expects else 0
             if drops and count > barrier.expected:
                 detail = f"drops {count} arrivals from an mbarrier that expects {barrier.expected}"
                 raise Violation("out_of_bounds", index[0], detail)
@@ -258,12 +295,14 @@ def _wait(decoder: Decoder) -> Run:
     def run(group: Group) -> None:
         lanes, parities = group.lanes, group.lanes.spread(parity(group))
         complete = np.empty(lanes.size, np.bool_)
-        state = group.batch.unit(fences)
+        state, barriers = group.batch.unit(fences), group.batch.unit(Mbarriers)
         learn = state.glimpse if relaxed else group.batch.clocks.learn
-        for barrier, at in group.batch.unit(Mbarriers).each(lanes, address(group)):
+        for barrier, at in barriers.each(lanes, address(group)):
             complete[at] = done = parities[at] & 1 != barrier.phase & 1
             if barrier.phase and some(done):
                 learn(lanes.index[at[done]], barrier.completed)
+                if barriers.unawaited.get(barrier.offset, (barrier.phase,))[0] < barrier.phase:
+                    del barriers.unawaited[barrier.offset]
         if not relaxed:
             state.acquiring(lanes, scope)
         sink(group, complete)

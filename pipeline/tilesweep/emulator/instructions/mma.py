@@ -7,6 +7,7 @@ import numpy as np
 
 from tilesweep.emulator import layouts
 from tilesweep.emulator.arrays import WARP, Array, chunk
+from tilesweep.emulator.blackwell.layouts import unpad
 from tilesweep.emulator.faults import Unsupported, Violation
 from tilesweep.emulator.instructions.ordering import take_space
 from tilesweep.emulator.instructions.tensor_math import ACCUMULATORS, ELEMENT_BITS, accumulate, elements
@@ -92,10 +93,40 @@ def _remembered_matrix(group: Group, registers: list[Array], type_: str, rows: i
     return known[key][1]
 
 
+def _expander(
+    decoder: Decoder, read: Callable[[Group], list[Array]], type_: str, metadata: Operand, selector: Operand
+) -> Callable[[Group], Array]:
+    """Reads a sparse A, and gives it with its zeros as [warps, 16, k]."""
+    unit, pair = 2 if ELEMENT_BITS[type_] >= 16 else 1, decoder.constant(selector)
+    if not 0 <= pair < unit:
+        raise decoder.malformed(f"{pair} is no sparsity selector for this shape")
+    words = fragment_reader(decoder, [metadata], "b32")
+    allowed = np.zeros((4, 4), np.bool_)  # by the first index of a pair, and the second
+    if type_ == "tf32":
+        allowed[[0, 2], [1, 3]] = True
+    else:
+        allowed[np.triu_indices(4, 1)] = True
+        allowed |= allowed.T & ("ordered_metadata" not in decoder.instruction.opcode)
+
+    def expand(group: Group) -> Array:
+        indices = layouts.sparse_indices(words(group)[0], pair, unit)
+        for warp, row, at in np.argwhere(~allowed[indices[..., ::2], indices[..., 1::2]])[:1].tolist():
+            low, high = indices[warp, row, 2 * at : 2 * at + 2]
+            detail = f"row {row} of its sparse matrix has the invalid metadata 0b{high:02b}{low:02b}"
+            raise Violation("illegal", group.lanes.index[warp * WARP], detail)
+        kept = layouts.a_rows(read(group), 16).view(f"u{unit}")
+        dense = np.zeros((len(kept), 16, 64 // unit), kept.dtype)
+        np.put_along_axis(dense, indices + np.arange(32 // unit) // 2 * 4, kept, axis=2)
+        return elements(dense.view(np.uint8), type_)
+
+    return expand
+
+
 def _mma(decoder: Decoder) -> Run:
     warp_wide(decoder, "tensor", cost=8)
     m, n, k = take_shape(decoder)
     decoder.allow("rn")
+    sparse = decoder.take("sp", "sp::ordered_metadata")
     saturate = decoder.take("satfinite") is not None
     order = (decoder.need("row", "col"), decoder.need("row", "col"))
     d_type, a_type = decoder.need(*ACCUMULATORS), decoder.need(*ELEMENT_BITS)
@@ -104,8 +135,10 @@ def _mma(decoder: Decoder) -> Run:
     pieces, remainder = divmod(k * ELEMENT_BITS[a_type], 4 * register_bits)
     if order != ("row", "col") or m not in (8, 16) or n != 8 or remainder or decoder.modifiers:
         raise Unsupported
-    register, (d, a, b, c) = f"b{register_bits}", decoder.operands(4)
-    counts = (pieces * m // 8, pieces, m // (8 if c_type == "f16" else 4))
+    if sparse and pieces != 4:
+        raise Unsupported("the shorter of the two sparse shapes")
+    register, (d, a, b, c, *rest) = f"b{register_bits}", decoder.operands(6 if sparse else 4)
+    counts = (pieces * m // (16 if sparse else 8), pieces, m // (8 if c_type == "f16" else 4))
     sources = [
         decoder.sources(decoder.items(*item), register) for item in zip((a, b, c), counts, strict=True)
     ]
@@ -119,24 +152,26 @@ def _mma(decoder: Decoder) -> Run:
         left, right = list(values[: counts[0]]), list(values[counts[0] : -counts[2]])
         return multiply(_matrix(left, a_type, m), _matrix(right, b_type, None), list(values[-counts[2] :]))
 
+    expand = _expander(decoder, read_a, a_type, *rest) if sparse else None
+
     def run(group: Group) -> None:
         require_whole_warps(group.lanes)
-        left = _remembered_matrix(group, read_a(group), a_type, m)
+        left = expand(group) if expand else _remembered_matrix(group, read_a(group), a_type, m)
         write(group, multiply(left, _remembered_matrix(group, read_b(group), b_type, None), read_c(group)))
 
-    decoder.step.pure = Pure([source for vector in sources for source in vector], apply, sinks)
+    if not sparse:
+        decoder.step.pure = Pure([source for vector in sources for source in vector], apply, sinks)
     return run
 
 
 def _matrix_rows(
-    decoder: Decoder, kind: str, place: Operand
+    decoder: Decoder, kind: str, place: Operand, shape: str
 ) -> tuple[int, Callable[[Group], tuple[Lanes, Array]]]:
-    """The number of matrices, and a reader of the lanes that address their rows with those addresses."""
+    """The number of registers, and a reader of the lanes that address rows with those addresses."""
     warp_wide(decoder, kind, cost=30)
-    decoder.need("m8n8")
-    decoder.need("b16")
+    decoder.need(*(["b16"] if shape == "m8n8" else ["b8", "b8x16"]))
     count, space, address = (
-        int(decoder.need("x1", "x2", "x4")[1]),
+        int(decoder.need("x1", "x2", "x4")[1]) * (2 if shape == "m16n16" else 1),
         take_space(decoder),
         decoder.address(place),
     )
@@ -160,13 +195,16 @@ def _matrix_rows(
 
 def _load_matrix(decoder: Decoder) -> Run:
     target, place = decoder.operands(2)
-    count, rows = _matrix_rows(decoder, "shared_load", place)
+    shape, packing = decoder.need("m8n8", "m8n16", "m16n16"), decoder.take("b4x16_p64", "b6x16_p32")
+    count, rows = _matrix_rows(decoder, "shared_load", place, shape)
     transposed, write = decoder.take("trans"), fragment_writer(decoder, decoder.items(target, count), "b32")
 
     def run(group: Group) -> None:
         data = spaces.load(group.batch, "shared", *rows(group), 16, COLLECTIVE)
+        if packing:
+            data = unpad(data.view(np.uint8), int(packing[1]))
         if transposed:
-            data = layouts.transpose_8x8(data)
+            data = layouts.transpose_8x8(data) if shape == "m8n8" else layouts.load_transposed_16x16(data)
         write(group, data.view(np.uint32).reshape(-1, count, WARP).swapaxes(0, 1).reshape(count, -1))
 
     return run
@@ -174,14 +212,15 @@ def _load_matrix(decoder: Decoder) -> Run:
 
 def _store_matrix(decoder: Decoder) -> Run:
     place, origin = decoder.operands(2)
-    count, rows = _matrix_rows(decoder, "shared_store", place)
+    shape = decoder.need("m8n8", "m16n8")
+    count, rows = _matrix_rows(decoder, "shared_store", place, shape)
     transposed, read = decoder.take("trans"), fragment_reader(decoder, decoder.items(origin, count), "b32")
 
     def run(group: Group) -> None:
         lanes, addresses = rows(group)
         data = np.stack([register.reshape(-1, WARP) for register in read(group)], axis=1)
         if transposed:
-            data = layouts.transpose_8x8(data)
+            data = layouts.transpose_8x8(data) if shape == "m8n8" else layouts.store_transposed_16x8(data)
         spaces.store(group.batch, "shared", lanes, addresses, data.reshape(-1).view(chunk(16)), COLLECTIVE)
 
     return run

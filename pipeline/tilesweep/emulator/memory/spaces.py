@@ -117,13 +117,20 @@ Update = Callable[[Array, Array, Array | slice], tuple[Array, Array]]
 
 
 def modify(
-    batch: Batch, space: str, lanes: Lanes, addresses: Array, width: int, mode: int, update: Update
+    batch: Batch,
+    space: str,
+    lanes: Lanes,
+    addresses: Array,
+    width: int,
+    mode: int,
+    update: Update,
+    agents: Array | None = None,
 ) -> Array:
     """An atomic read-modify-write. Returns what each lane read."""
     seen = np.empty(lanes.size, chunk(width))
     memory = batch.launch.memory
     for name, part, where, positions in route(space, lanes, addresses):
-        access = begin(batch, part, width, mode)
+        access = begin(batch, part, width, mode, None if agents is None else agents[positions])
         if name == "shared":
             offsets = shared_offsets(batch, part, where, width)
             before = batch.shared.current(access, offsets, log=False)

@@ -44,10 +44,10 @@ class Cells:
         rows = np.asarray(values, self._values.dtype).repeat(count).view(row)
         self._values.view(row)[offsets >> width.bit_length() - 1] = rows
 
-    def fill_zeros(self, offsets: Array, width: int, value: int) -> None:
-        """Like `set`, but only for cells that hold zero."""
+    def fill_zeros(self, offsets: Array, width: int, value: Array | int) -> None:
+        """Like `set`, but only for cells that hold zero. An array of values is [accesses, 1]."""
         values = self.get(offsets, width)
-        values[values == 0] = value
+        np.copyto(values, value, where=values == 0)
         width = max(width, self.width)
         row = chunk(values.shape[1] * values.itemsize)
         self._values.view(row)[offsets >> width.bit_length() - 1] = values.view(row)[:, 0]

@@ -31,6 +31,7 @@ AWAITED = 64  # a strong read that is waited on or only tested, so its location 
 BLOCK_SCOPED = 128  # strong only towards its own block
 CLUSTER_SCOPED = 256  # strong only towards its own cluster
 UPDATE = 512  # a volatile store that is computed from a strong read
+REDUCTION = 1024  # an atomic whose result is not used, so its thread learns nothing of the others
 NARROW = BLOCK_SCOPED | CLUSTER_SCOPED
 NONCOHERENT = 1 << 16  # by ld.global.nc, which takes its data to be constant while the kernel runs
 
@@ -103,6 +104,8 @@ class History:
         self.engines: dict[Hashable, int] = {}
         self.released: dict[int, News] = {}  # by the address of the flag that carries it
         self.overwrites: set[int] = set()  # the times of writes to global memory that plain loads had read
+        # When each cluster last fenced the async proxy for global memory.
+        self.proxy_fences = np.zeros(len(geometry.calls) // geometry.cluster_size, np.int32)
         self.map_releases: dict[int, list[MapRelease]] = {}  # by cluster
         self._events: list[tuple[Instruction, int]] = []
 

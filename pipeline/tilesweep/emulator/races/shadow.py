@@ -1,6 +1,6 @@
 """The shadow of one state space: who wrote each byte last, and who has read it since."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -16,7 +16,9 @@ from tilesweep.emulator.races.history import (
     ASYNC,
     IN_FLIGHT,
     NARROW,
+    NONCOHERENT,
     PROXY,
+    REDUCTION,
     STRONG,
     TIME_SHIFT,
 )
@@ -35,6 +37,8 @@ class Shadow:
         self._writes = Cells(np.int64)
         # Writes that the next write does not stand for: it was waived, or has a wider scope.
         self._displaced: Cells | None = None
+        # `_writes` has the last of a run of reductions, and this the first. A plain access follows both.
+        self._first_reductions: Cells | None = None
         self._logs: dict[tuple[int, int], ReadLog] = {}  # by mode and set of buffers
         self._written = 0  # the set of buffers, one bit each
         self._twins = Twins()
@@ -59,8 +63,8 @@ class Shadow:
                 waived[at, cell] = self._blind_read(access.lanes, at, where, self._space.describe)
             if checking:
                 self._check_read(access, addresses, stamps)
-                if self._displaced:
-                    self._check_read(access, addresses, self._displaced_writes(offsets, access.width, size))
+                for older in self._older_writes(access, offsets, size):
+                    self._check_read(access, addresses, older)
         if checking and access.mode & STRONG:
             self._volatile.read(access, addresses)
         if checking and log:
@@ -87,9 +91,8 @@ class Shadow:
         self._written |= buffers
         stamps = access.stamps()
         if checking:
-            if self._displaced:
-                displaced = self._displaced_writes(offsets, access.width, size)
-                self._check_overwrite(access, addresses, displaced, unchanged)
+            for older in self._older_writes(access, offsets, size):
+                self._check_overwrite(access, addresses, older, unchanged)
             earlier = self._writes.get(offsets, access.width)
             self._displace(self._check_overwrite(access, addresses, earlier, unchanged))
             self._check_readers(access, addresses, offsets, size, buffers)
@@ -101,6 +104,13 @@ class Shadow:
         # Of threads that share an address, the last to have its turn is the one remembered.
         turn = -1 if access.mode & STRONG and access.clocks.history.turns.reversed else 1
         self._writes.set(offsets[::turn], access.width, stamps[::turn])
+        if checking and access.mode & REDUCTION:
+            self._first_reductions = self._first_reductions or Cells(np.int64)
+            self._first_reductions.fit(size, self._writes.width)
+            self._first_reductions.fill_zeros(offsets[::-turn], access.width, stamps[::-turn, None])
+        elif self._first_reductions:
+            self._first_reductions.fit(size, self._writes.width)
+            self._first_reductions.set(offsets, access.width, 0)
         if checking and access.mode & NARROW:
             self._displace(Conflicts(addresses, addresses, stamps), access.width)
             self._report(access, visibility.out_of_scope(access, addresses), ("write", "write"))
@@ -125,10 +135,12 @@ class Shadow:
             if not mode & ASYNC:
                 log.forget(time)
 
-    def _displaced_writes(self, offsets: Array, width: int, size: int) -> Array:
-        assert self._displaced
-        self._displaced.fit(size, self._writes.width)
-        return self._displaced.get(offsets, width)
+    def _older_writes(self, access: Access, offsets: Array, size: int) -> Iterator[Array]:
+        """The stamps that an access must follow besides those of the last writes."""
+        for cells in (self._displaced, None if access.mode & STRONG else self._first_reductions):
+            if cells:
+                cells.fit(size, self._writes.width)
+                yield cells.get(offsets, access.width)
 
     def _displace(self, conflicts: Conflicts, width: int = 0) -> None:
         # A write in flight is left out, because the wait for it could not find it again.
@@ -175,6 +187,12 @@ class Shadow:
         if access.mode & PROXY and self._private:
             late = visibility.unfenced_writes(access, addresses, stamps, cell_bytes)
             self._report(access, late, verbs, visibility.NO_PROXY_FENCE)
+        elif access.mode & PROXY and not access.mode & STRONG:
+            late = visibility.unfenced_global_writes(access, addresses, stamps, cell_bytes)
+            self._report(access, late, verbs, visibility.NO_PROXY_FENCE, finding=True)
+        if access.mode & NONCOHERENT:
+            stale = Conflicts.of_cells(addresses, stamps, np.flatnonzero(stamps), cell_bytes)
+            self._report(access, stale, verbs, visibility.READ_ONLY_CACHE, finding=True)
         if access.clocks.narrow and not access.mode & (STRONG | ASYNC):
             hidden = visibility.unreleased_writes(access, addresses, stamps, cell_bytes)
             self._report(access, hidden, verbs, visibility.BLOCK_SCOPE)

@@ -7,6 +7,9 @@ from tilesweep.emulator.races.access import NO_CONFLICTS, Access, Conflicts
 from tilesweep.emulator.races.history import AGENT_MASK, COLLECTIVE, COPIED, IN_FLIGHT, time_of
 
 NO_PROXY_FENCE = "no fence.proxy.async comes between them"
+READ_ONLY_CACHE = (
+    "ld.global.nc, which __ldg and const __restrict__ give, need not see its own launch's writes"
+)
 BLOCK_SCOPE = "they are in different blocks, and the release or the acquire between them has the scope .cta"
 
 
@@ -32,6 +35,13 @@ def unfenced_writes(access: Access, addresses: Array, stamps: Array, cell_bytes:
     if late.size and (late := _unfenced(access, late)).size:
         return late.where(access.clocks.history.modes(late.stamps) & COPIED == 0)
     return late
+
+
+def unfenced_global_writes(access: Access, addresses: Array, stamps: Array, cell_bytes: int) -> Conflicts:
+    """The same for global memory. Any later fence in the writer's cluster or the reader's will do."""
+    history, late = access.clocks.history, _by_threads(addresses, stamps, cell_bytes)
+    agents = np.stack((late.stamps & AGENT_MASK, access.lanes.agent[late.at]))
+    return late.where(time_of(late.stamps) > history.proxy_fences[agents >> history.column_bits].max(axis=0))
 
 
 def unfenced_reads(access: Access, reads: Conflicts) -> Conflicts:
