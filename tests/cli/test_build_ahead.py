@@ -44,12 +44,12 @@ def test_its_process_fills_the_build_cache(tmp_path, monkeypatch):
     ahead.close()
 
 
-@pytest.mark.parametrize("changes", [False, True])
-def test_an_early_mlflow_process_is_kept_unless_the_environment_has_changed(tmp_path, monkeypatch, changes):
+def test_an_early_mlflow_process_is_kept_and_learns_of_later_variables(tmp_path, monkeypatch):
+    """Libraries set some as they are imported, and a restart would cost every command a second."""
     (mlflow := _MlflowProcess()).start_early()
     early = mlflow._worker()._process
-    if changes:
-        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "7")
+    monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", "late")
     mlflow.warm_up(Destination.of(tmp_path))
-    assert (mlflow._worker()._process is not early) == changes
+    assert mlflow._worker().call(os.getenv, "MLFLOW_TRACKING_USERNAME", timeout=120) == "late"
+    assert mlflow._worker()._process is early
     mlflow._worker().stop()

@@ -6,6 +6,7 @@ hang. In a process of its own it loads while the kernel is validated, and can be
 
 import contextlib
 import gc
+import os
 import sys
 import time
 from pathlib import Path
@@ -30,15 +31,13 @@ class Undelivered(TilesweepError):
 class _MlflowProcess:
     def __init__(self) -> None:
         self._inodes: dict[Path | None, int | None] = {}  # of the SQLite files that it has open
-        self._early_environment: dict[str, str] | None = None
 
     def start_early(self) -> None:
         """Before it is known where results go, or whether they go anywhere."""
-        self._early_environment = mlflow_environment()
         self._worker().post(_load)
 
     def warm_up(self, to: Destination) -> None:
-        self._worker_for(to).post(_open, to)
+        self._worker_for(to).post(_open, to, mlflow_environment())
 
     def call(self, to: Destination, method: str, *arguments: Any) -> Any:
         """Of a `Store`."""
@@ -60,9 +59,7 @@ class _MlflowProcess:
 
     def _worker_for(self, to: Destination) -> Worker:
         # MLflow keeps its connections, even to a file that has since been deleted or replaced.
-        is_replaced = to.file in self._inodes and self._inodes[to.file] != _inode(to.file)
-        early, self._early_environment = self._early_environment, None
-        if is_replaced or early not in (None, mlflow_environment()):  # as after hydra.job.env_set
+        if to.file in self._inodes and self._inodes[to.file] != _inode(to.file):
             self._worker().stop()
             self._inodes.clear()
         return self._worker()
@@ -91,7 +88,8 @@ def _load() -> Any:
     return store
 
 
-def _open(to: Destination) -> Any:
+def _open(to: Destination, environment: dict[str, str] | None = None) -> Any:
+    os.environ.update(environment or {})  # hydra.job.env_set may have added credentials since it started
     if to not in _stores:
         _stores[to] = _load().Store(to)
     return _stores[to]
