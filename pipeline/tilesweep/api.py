@@ -4,6 +4,8 @@ import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+from hydra.types import RunMode
+
 from tilesweep.config.compose import Composer
 from tilesweep.config.requests import HydraJob, read_job
 from tilesweep.errors import InputError
@@ -17,6 +19,10 @@ def run(overrides: Sequence[str] = ()) -> Result:
     """
     config = _composer(overrides).compose()
     job = read_job(config)
+    if config.hydra.mode is RunMode.MULTIRUN:
+        warnings.warn(
+            "these overrides make a sweep, of which run() takes no values; use run_all()", stacklevel=2
+        )
     if len(job.requests) > 1:
         raise InputError(f"problem.tensor matches {len(job.requests)} shapes; name one, or use run_all()")
     return _run_job(job, Path(config.hydra.run.dir).expanduser().resolve())[0]
@@ -25,13 +31,17 @@ def run(overrides: Sequence[str] = ()) -> Result:
 def run_all(overrides: Sequence[str] = ()) -> list[Result]:
     """Run every config of a sweep, an experiment or a tensor pattern, one after another in this process."""
     composer = _composer(overrides)
-    configs = [composer.compose(each) for each in composer.expand()]
+    master = composer.compose(mode=RunMode.MULTIRUN)
+    if not master.hydra.launcher._target_.endswith("BasicLauncher"):
+        warnings.warn("run_all() runs in this process; only the command line takes a launcher", stacklevel=2)
+    configs = [composer.compose(each) for each in composer.expand(master)]
     jobs = [read_job(config) for config in configs]
-    sweep = Path(configs[0].hydra.sweep.dir).expanduser().resolve()
+    sweep = Path(master.hydra.sweep.dir).expanduser().resolve()
     results: list[Result] = []
     with jobs[0].archive.sweep(sweep, composer.overrides, results):
-        for number, job in enumerate(jobs):
-            results += _run_job(job, sweep / str(number), sweep)
+        for number, (config, job) in enumerate(zip(configs, jobs, strict=True)):
+            config.hydra.job.num, config.hydra.job.id = number, str(number)
+            results += _run_job(job, sweep / str(config.hydra.sweep.subdir), sweep)
     return results
 
 

@@ -106,6 +106,7 @@ def test_each_kernel_of_a_cuda_file(init):
     assert (list(op["sizes"]), list(op["inputs"])) == (["rows", "cols"], ["in_"])
     assert op["outputs"] == {"y": {"shape": [LEFT], "dtype": "f32"}}
     assert "kernel.args: stride, p" in printed and "line 18 launches it with <<<rows, 64>>>" in printed
+    assert "op=softmax is built in, with a reference; for it, kernel.args takes x, y, rows, cols" in printed
 
 
 def test_the_kernels_of_a_triton_file(init):

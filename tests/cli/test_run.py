@@ -77,6 +77,23 @@ def test_relative_paths_survive_chdir(tmp_path):
     assert [run.state for run in runs_in(tmp_path / "out/mlflow.db")] == ["FINISHED"] * 4
 
 
+def test_python_keeps_to_a_sweeps_folders_and_warns_of_what_it_leaves_out():
+    given = [
+        *TINY,
+        "load_width=int4",
+        "problem.dtype=f32",
+        "tiling.tile_size.m=999",
+        "tracking.enabled=false",
+    ]
+    with pytest.warns(UserWarning, match="only the command line takes a launcher"):
+        results = tilesweep.run_all(
+            [*given, "validate.seed=1,2", "+launcher=joblib", "hydra.sweep.subdir=s${hydra.job.num}"]
+        )
+    assert [each.folder.name for each in results] == ["s0", "s1"]
+    with pytest.warns(UserWarning, match=r"use run_all\(\)"):
+        tilesweep.run([*given, "hydra.mode=MULTIRUN"])
+
+
 def test_a_pattern_runs_each_distinct_shape_and_quantises_on_request():
     given = ["kernel=gemv", "problem.m=1", "problem.file=model.safetensors", "tracking.enabled=false"]
     results = tilesweep.run_all([*given, "problem.tensor=blk.*", "problem.weights=q8_0"])

@@ -45,10 +45,19 @@ def tune(tmp_path, monkeypatch):
     """`first` gives a trial's time, or None if it is wrong; `again` gives its time when timed again."""
     monkeypatch.setattr(trials, "build_each", lambda plans: None)
 
-    def run(first=bowl, again=bowl, advised=(), settings=None, kernel="mma", deadline=math.inf, **options):
+    def run(
+        first=bowl,
+        again=bowl,
+        advised=(),
+        settings=None,
+        kernel="mma",
+        deadline=math.inf,
+        failure=Status.WRONG,
+        **options,
+    ):
         def execute(run, folder):
             result, time_us = run.result, first(run.planned[1])
-            result.status = Status.OK if time_us else Status.WRONG
+            result.status = Status.OK if time_us else failure
             result.metrics = {"measured.time_us": time_us, "measured.noise": 0.01} if time_us else {}
             result.decisions = list(advised) if time_us else []
             result.save(folder)
@@ -96,6 +105,16 @@ def test_decisions_get_verdicts_and_only_the_confirmed_are_kept(tune):
     assert (wrong["verdict"], wrong["actual_gain"]) == ("refuted", None) and "wrong" in wrong["reason"]
     assert (better["verdict"], better["expected_gain"], better["actual_gain"]) == ("confirmed", 0.2, 0.2857)
     assert tuned.planner.changes(tuned.winner.candidate) == {SLICES: 4}
+
+
+def test_a_trial_that_nothing_could_run_refutes_nothing(tune):
+    tuned = tune(
+        first=lambda plan: None if plan.choices.k_slices == 4 else bowl(plan),
+        advised=[advice(SLICES, 4)],
+        failure=Status.UNCHECKED,
+        budget=2,
+    )
+    assert [each.verdict for each in tuned.verdicts] == ["inconclusive"]
 
 
 @pytest.mark.parametrize("limit", [{"hold": (SLICES,), "budget": 2}, {"space": {SLICES: (1, 2)}}])

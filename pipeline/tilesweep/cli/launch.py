@@ -1,5 +1,6 @@
 """Running a command line's configs as Hydra jobs, under whichever launcher it names."""
 
+import argparse
 import contextlib
 import os
 import platform
@@ -41,6 +42,9 @@ class Command:
     composer: Callable[[Sequence[str], str | None, str | None], Composer] = Composer
     read: Callable[[DictConfig, Any], HydraJob] = read_job
     summary: Callable[[Terminal, Sequence[Result]], None] = Terminal.summary
+
+    def composer_of(self, flags: argparse.Namespace) -> Composer:
+        return self.composer(flags.overrides, flags.config_dir or flags.config_path, flags.config_name)
 
     def job(self, config: DictConfig) -> HydraJob:
         return self.read(config, config.hydra)

@@ -16,7 +16,7 @@ def main(arguments: list[str], command: Command = PLAIN) -> int:
     parser = hydra_parser()
     parser.add_argument("--dry-run", action="store_true")
     flags = parser.parse_intermixed_args(arguments)
-    composer = command.composer(flags.overrides, flags.config_dir or flags.config_path, flags.config_name)
+    composer = command.composer_of(flags)
     if answer_hydra_flags(composer, flags, parser):
         return 0
     if flags.dry_run:

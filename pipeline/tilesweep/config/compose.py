@@ -57,6 +57,25 @@ class _WithoutTargetGroup(ConfigRepository):
         return config_path != target.GROUP and super().group_exists(config_path)
 
 
+class _Loader(ConfigLoaderImpl):
+    def load_configuration(
+        self, config_name: str | None, overrides: list[str], run_mode: RunMode, *rest: Any, **more: Any
+    ) -> DictConfig:
+        """Hydra leaves a swept group at its default, which has none of the keys of a given op or kernel."""
+        swept = [x for x in overrides if run_mode is RunMode.MULTIRUN and x.startswith(("op=", "kernel="))]
+        first = {
+            each.input_line: f"{each.key_or_group}={next(each.sweep_string_iterator(), 'null')}"
+            for each in OverridesParser.create(self).parse_overrides(swept)
+            if each.is_sweep_override() and any(x.startswith(f"{each.key_or_group}.") for x in overrides)
+        }
+        config = super().load_configuration(
+            config_name, [first.get(x, x) for x in overrides], run_mode, *rest, **more
+        )
+        for line, stand_in in first.items():
+            config.hydra.overrides.task[config.hydra.overrides.task.index(stand_in)] = line
+        return config
+
+
 class Composer:
     def __init__(
         self, overrides: Sequence[str], config_dir: str | None = None, config_name: str | None = None
@@ -71,19 +90,16 @@ class Composer:
             if not folder.is_dir():
                 raise InputError(f"--config-dir {config_dir} is not a folder")
             search_path.prepend("command-line", f"file://{folder}", SearchPathQuery(provider="schema"))
-        self.loader = ConfigLoaderImpl(search_path)
+        self.loader = _Loader(search_path)
         self.loader.repository = _WithoutTargetGroup(search_path)
         self.config_name = config_name or "config"
         self.overrides = [self._with_preset_names(mend(override)) for override in overrides]
         self.arguments = self.overrides, config_dir, self.config_name  # that make its like
 
     @classmethod
-    def from_flags(cls, flags: argparse.Namespace) -> "Composer":
-        return cls(flags.overrides, flags.config_dir or flags.config_path, flags.config_name)
-
-    @classmethod
     def from_arguments(cls, arguments: Sequence[str]) -> "Composer":
-        return cls.from_flags(hydra_parser().parse_intermixed_args(arguments))
+        flags = hydra_parser().parse_intermixed_args(arguments)
+        return cls(flags.overrides, flags.config_dir or flags.config_path, flags.config_name)
 
     def compose(self, overrides: Sequence[str] | None = None, mode: RunMode = RunMode.RUN) -> DictConfig:
         """With its `hydra` node. In MULTIRUN mode, swept keys keep their defaults."""

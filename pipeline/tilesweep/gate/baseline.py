@@ -10,7 +10,7 @@ from tilesweep.tracking.ranking import LIKE_CONDITIONS
 from tilesweep.tracking.result import Result
 
 FORMAT = 1
-_KEPT_PREFIXES = ("build.", "counters.")
+_KEPT_PREFIXES = ("build.", "counters.", "graph.launches", "graph.bytes_moved", "graph.peak_bytes")
 _KEPT_TIMES = ("measured.time_us", "measured.baseline_time_us", "measured.noise")
 
 

@@ -34,6 +34,8 @@ def new_result(request: Request, placement: Placement, plan: Plan | None) -> Res
     }
     problem = f"{tensor.name} {request.problem}" if tensor else str(request.problem)
     words = [kernel.get("source") or kernel["name"], problem]
+    if (entry := kernel.get("entry")) and entry != words[0].partition(".")[0]:  # a file may have several
+        words[0] += f":{entry}"
     if problem.startswith(f"{words[0]} "):  # a kernel named after its op
         del words[0]
     constants = {**kernel.get("defines", {}), **kernel.get("variables", {})}

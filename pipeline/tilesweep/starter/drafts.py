@@ -100,6 +100,11 @@ def draft(kernel: FoundKernel, name: str, source: Path, folder: Path, matmul: bo
                 to_fill.append(f"op.{group}: {', '.join(left)}")
         to_fill.append(f"the reference, in {stub}")
         to_check.append(f"op.sizes, the shapes and types, and that the outputs are {', '.join(outputs)}")
+        for known in (x for x in builtin_ops().values() if x.name in kernel.name.lower().replace("_", "")):
+            names = ", ".join([*(each.name for each in known.tensors), *known.sizes._asdict()])
+            to_check.append(
+                f"op={known.name} is built in, with a reference; for it, kernel.args takes {names}"
+            )
     return Draft(files, to_fill, to_check, command)
 
 

@@ -180,8 +180,10 @@ def sweep_run(
 def _add_verdicts(
     results: Sequence[Result], metrics: dict[str, float], tags: dict[str, str], tables: dict[str, Any]
 ) -> None:
-    """Each decision or hint that was timed is numbered from 1."""
-    tried = [(result.problem, item) for result in results for item in result.advice if item.was_timed]
+    """Each decision or hint that was judged is numbered from 1."""
+    tried = [
+        (result.problem, item) for result in results for item in result.advice if item.verdict != "untested"
+    ]
     for number, (_, item) in enumerate(tried, 1):
         tags[f"verdict.{number}"] = f"{item.title}: {item.outcome}"
         metrics |= {f"verdict.{number}.{key}": x for key in _GAINS if (x := getattr(item, key)) is not None}

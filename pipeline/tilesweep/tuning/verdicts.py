@@ -8,6 +8,7 @@ import yaml
 from tilesweep.spec.advice import Advice
 from tilesweep.spec.comparison import Comparison
 from tilesweep.spec.overrides import by_key
+from tilesweep.tracking.result import Status
 from tilesweep.tuning.candidates import Candidate, CandidatePlanner
 from tilesweep.tuning.options import Options
 from tilesweep.tuning.retime import Retimer
@@ -55,11 +56,20 @@ def _judged(decision: Advice, before: Trial, after: Trial, retimer: Retimer | No
     basis = "measured" if retimer else "predicted"
     tried = replace(decision, basis=basis, trial=int(after.result.folder.name))
     if not after.result.ok:
-        return replace(tried, verdict="refuted", reason=f"{after.result.status}: {after.result.reason}")
+        return _failed(tried, after.result.status, after.result.reason)
     if retimer is None:
         return tried.judged(Comparison.of_metrics(before.result.metrics, after.result.metrics), basis)
     if len(times := retimer.time_round([before, after])) == 2:
         return tried.judged(Comparison.of_metrics(times[before].metrics, times[after].metrics), basis)
     if failure := retimer.disqualified.get(after):
-        return replace(tried, verdict="refuted", reason=f"{failure.status}: {failure}")
+        return _failed(tried, failure.status, str(failure))
     return replace(tried, verdict="inconclusive", reason="the config before it failed when timed again")
+
+
+def _failed(tried: Advice, status: Status, reason: str | None) -> Advice:
+    """A trial that nothing could run says nothing against the decision."""
+    return replace(
+        tried,
+        verdict="inconclusive" if status is Status.UNCHECKED else "refuted",
+        reason=f"{status}: {reason}",
+    )

@@ -7,15 +7,16 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from tilesweep.cli.launch import launch
-from tilesweep.config.compose import Composer, hydra_parser
-from tilesweep.config.requests import read_job
+from tilesweep.cli.commands.graph import GRAPH
+from tilesweep.cli.launch import PLAIN, launch
+from tilesweep.config.compose import hydra_parser
 from tilesweep.errors import InputError
 from tilesweep.files import write_atomically
 from tilesweep.gate import summaries
 from tilesweep.gate.baseline import Baseline, load_baseline, save_baseline
 from tilesweep.gate.verdicts import GateVerdict, Tolerances, judge, slowdown
-from tilesweep.stages.pipeline import evaluate
+from tilesweep.spec.overrides import key_of
+from tilesweep.stages.pipeline import execute
 from tilesweep.tracking.result import Result
 from tilesweep.worker import stop_workers
 
@@ -38,7 +39,10 @@ def main(arguments: list[str]) -> int:
     tolerances = Tolerances(flags.tolerance / 100, None if flags.no_timing else flags.time_tolerance / 100)
     baseline = load_baseline(flags.baseline) if flags.baseline and not flags.update else None
 
-    outcome = launch(Composer.from_flags(flags), multirun=True)
+    command = (
+        GRAPH if any(key_of(each).partition(".")[0] == GRAPH.name for each in flags.overrides) else PLAIN
+    )
+    outcome = launch(command.composer_of(flags), True, command)
     if outcome.errors and not outcome.lost:
         raise InputError(outcome.errors[0])
     results = outcome.results
@@ -97,7 +101,9 @@ def _timed_afresh(result: Result) -> Result:
     if result.provenance.get("node", platform.node()) != platform.node():
         return result  # its GPU is on another node of the cluster
     stop_workers()
-    return evaluate(read_job(Composer.from_arguments(result.overrides).compose()).requests[0])
+    command = GRAPH if GRAPH.name in result.config else PLAIN
+    job = command.job(command.composer_of(hydra_parser().parse_intermixed_args(result.overrides)).compose())
+    return execute(job.prepare(job.requests[0]))
 
 
 def _typical(result: Result) -> Result:

@@ -5,6 +5,7 @@ from tilesweep.cli.launch import Command
 from tilesweep.config.graphs import graph_composer, read_graph_job
 from tilesweep.graph.summary import summary
 
+GRAPH = Command("graph", graph_composer, read_graph_job, summary)
 _HELP = f"""\
 {__doc__}
 
@@ -24,4 +25,4 @@ def main(arguments: list[str]) -> int:
     if {"-h", "--help"} & set(arguments):
         print(_HELP)
         return 0
-    return run.main(arguments, Command("graph", graph_composer, read_graph_job, summary))
+    return run.main(arguments, GRAPH)

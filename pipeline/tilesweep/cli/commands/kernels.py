@@ -57,7 +57,7 @@ def _explain(request: Request) -> bool:
                 f"{kernel.quality} (cost {kernel.quality.cost}), boost {candidate.boost} for this problem"
             )
             _detail(
-                f"{plan.tile} a step, {plan.main_launch.blocks} blocks of {plan.main_launch.threads} threads"
+                f"tile {plan.tile}, {plan.main_launch.blocks} blocks of {plan.main_launch.threads} threads"
             )
         if record := candidate.record:
             _detail(f"{RECORD_BOOST} of the boost is for winning a tune: {record}")
