@@ -7,6 +7,7 @@ import pytest
 
 from support.declared import MATRIX, declared, example_op
 from tilesweep.errors import InputError
+from tilesweep.ops.wide import SPIKED_ROWS
 from tilesweep.spec.case import Case, Fill
 from tilesweep.spec.plan import Precision
 from tilesweep.spec.tile_map import Region
@@ -111,13 +112,23 @@ def test_the_bound_is_tight(tmp_path):
     assert ratio(half, lambda **given: attention(**given, narrow="bfloat16")) > 1
 
 
-@pytest.mark.parametrize("top", [lambda x: 0, lambda x: np.maximum(x.max(1, keepdims=True), 0)])
+@pytest.mark.parametrize(
+    "top",
+    [
+        lambda x: 0,
+        lambda x: np.maximum(x.max(1, keepdims=True), 0),
+        lambda x: x[:, :-1].max(1, keepdims=True),
+        lambda x: x[:, 1::2].max(1, keepdims=True),
+    ],
+)
 @pytest.mark.parametrize("tolerance", [None, 1e-3])
-def test_only_the_wide_fill_shows_a_maximum_that_is_missing_or_starts_at_zero(tmp_path, top, tolerance):
+def test_only_the_wide_fill_shows_a_maximum_that_is_missing_or_partial_or_starts_at_zero(
+    tmp_path, top, tolerance
+):
     def kernel(x):
         return np.exp(x - top(x)) / np.exp(x - top(x)).sum(1, keepdims=True)
 
-    op = declared(tmp_path, SOFTMAX, tolerance=tolerance)
+    op = declared(tmp_path, SOFTMAX, tolerance=tolerance, sizes={"rows": SPIKED_ROWS, "cols": 40})
     assert ratio(op, kernel) < 1 < ratio(op, kernel, Fill.WIDE)
 
 

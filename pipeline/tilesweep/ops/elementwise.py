@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from tilesweep.ops.arrays import Array
-from tilesweep.ops.bounds import apply_step
-from tilesweep.ops.rows import RowOp
+from tilesweep.ops.bounds import apply_step, stored_as
+from tilesweep.ops.rows import RowOp, WorkingTypes
 from tilesweep.spec.case import Expected
 from tilesweep.spec.epilogue import Extent, Step, operands_of, parse_epilogue
 
@@ -36,9 +36,10 @@ class Elementwise(RowOp):
     def operands(self) -> dict[str, Extent]:
         return operands_of(self.steps)
 
-    def expected(self, x: Array, *operands: Array) -> Expected:
+    def expected(self, working: WorkingTypes, x: Array, *operands: Array) -> Expected:
         expected, rest = Expected(x, np.zeros_like(x)), iter(operands)
-        for step in self.steps:
+        for number, step in enumerate(self.steps):
+            expected = stored_as(expected, working.intermediate) if number else expected
             expected = apply_step(expected, step, [next(rest) for _ in step.operands])
         return expected
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from tilesweep.errors import InputError
 from tilesweep.ops.arrays import Array
-from tilesweep.ops.bounds import F32_TINY, sum_roundings
-from tilesweep.ops.rows import RowOp
+from tilesweep.ops.bounds import F32_TINY, stored_as, sum_roundings
+from tilesweep.ops.rows import RowOp, WorkingTypes
 from tilesweep.spec.case import Expected
 from tilesweep.spec.epilogue import Extent
 from tilesweep.spec.tile_map import Sizes
@@ -40,12 +40,12 @@ class RmsNorm(RowOp):
     def scalars(self, sizes: Sizes) -> dict[str, int | float]:
         return {"epsilon": float(self.epsilon)}
 
-    def expected(self, x: Array, *operands: Array) -> Expected:
-        mean = np.mean(x * x, axis=1, keepdims=True)
-        values = x / np.sqrt(mean + float(np.float32(self.epsilon))) * operands[0]
-        # The root halves the error of the sum. 8 more are for the root itself and two products.
-        roundings = sum_roundings(self.cols) / 2 + 8
-        return Expected(values, roundings * DType.F32.unit_roundoff * np.abs(values) + F32_TINY)
+    def expected(self, working: WorkingTypes, x: Array, *operands: Array) -> Expected:
+        normed = x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + float(np.float32(self.epsilon)))
+        # The root halves the error of the sum. 8 more roundings are for the root itself and two products.
+        share = sum_roundings(self.cols) / 2 * working.accumulator.unit_roundoff + 8 * DType.F32.unit_roundoff
+        bound = stored_as(Expected(normed, share * np.abs(normed)), working.intermediate).bound
+        return Expected(normed * operands[0], bound * np.abs(operands[0]) + F32_TINY)
 
 
 OP = RmsNorm

@@ -10,6 +10,7 @@ import numpy as np
 from tilesweep.errors import InputError
 from tilesweep.ops.arrays import Array, lazy_zeros, rounded
 from tilesweep.ops.bounds import stored_as
+from tilesweep.ops.wide import SPIKED_ROWS, wide
 from tilesweep.spec.arithmetic import round_up
 from tilesweep.spec.buffers import Role
 from tilesweep.spec.case import Case, Expectation, Expected, Fill, Inputs
@@ -21,8 +22,6 @@ from tilesweep.spec.types import DType
 
 FLOATS = (DType.F32, DType.F16, DType.BF16)
 _EMULATED_ELEMENTS = 2**20  # of one case
-# Row after row: exponentials and f16 squares overflow, every value is negative, and an epsilon matters.
-_WIDE_SCALES, _WIDE_OFFSETS = np.array([8, 8, 2**-10]), np.array([300, -300, 0])
 
 
 class RowShape(NamedTuple):
@@ -43,6 +42,11 @@ class View(NamedTuple):
     dtype: DType
     before: int = 0
     after: int = 0
+
+
+class WorkingTypes(NamedTuple):
+    accumulator: DType
+    intermediate: DType  # to which a value may be rounded between the parts of the op
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +79,7 @@ class RowOp(Op[Plan]):
         return {}
 
     @abstractmethod
-    def expected(self, x: Array, *operands: Array) -> Expected:
+    def expected(self, working: WorkingTypes, x: Array, *operands: Array) -> Expected:
         """Before the result is stored. All are float64, and the operands broadcast against `x`."""
 
     @property
@@ -110,6 +114,8 @@ class RowOp(Op[Plan]):
         for edge in sorted({32 * unit, plan.main_launch.threads * unit, cols}):
             yield from ((RowShape(rows + 1, edge + side * unit), Fill.NORMAL) for side in (-1, 0, 1))
         yield from ((RowShape(2 * rows + 1, size), Fill.WIDE) for size in (3 * unit, 3 * cols + unit))
+        if self.reduces:
+            yield RowShape(SPIKED_ROWS, cols + unit), Fill.WIDE
 
     def fills(self, plan: Plan) -> tuple[Fill, ...]:
         return Fill.NORMAL, Fill.WIDE
@@ -133,20 +139,22 @@ class RowOp(Op[Plan]):
                 part = self._part(spec.name, array, region)
                 values: Array = rng.standard_normal(part.shape, np.float32)
                 if case.fill is Fill.WIDE and spec.name == "x":
-                    kind = np.array(region.rows)[:, None] % len(_WIDE_SCALES)
-                    values = values * _WIDE_SCALES[kind] + _WIDE_OFFSETS[kind]
+                    cols = range(self.cols) if self.reduces else region.cols
+                    values = wide(values, (region.rows, cols), self.cols)
                 part[...] = rounded(values, dtype)
         return inputs
 
     def reference(
         self, plan: Plan, inputs: Inputs, arrays: Mapping[str, Array], region: Region
     ) -> Iterator[Expectation]:
+        intermediate = self.view("x").dtype if plan.precision.rounds_intermediates else DType.F32
+        working = WorkingTypes(plan.precision.accumulator, intermediate)
         step = max(_EMULATED_ELEMENTS // (self.cols if self.reduces else len(region.cols)), 1)
         for first in range(0, len(region.rows), step):
             box = region._replace(rows=region.rows[first : first + step])
             given = (self._part(name, inputs[name], box).astype(np.float64) for name in ("x", *self.operands))
             cols = box.slices[2] if self.reduces else slice(None)
-            expected = Expected(*(part[None, :, cols] for part in self.expected(*given)))
+            expected = Expected(*(part[None, :, cols] for part in self.expected(working, *given)))
             found = self._part("y", arrays["y"], box)[None, :, cols]
             yield Expectation("y", found, stored_as(expected, self.view("y").dtype), box)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilesweep.ops.arrays import Array
-from tilesweep.ops.bounds import F32_TINY, sum_roundings
-from tilesweep.ops.rows import RowOp
+from tilesweep.ops.bounds import F32_TINY, stored_as, sum_roundings
+from tilesweep.ops.rows import RowOp, WorkingTypes
 from tilesweep.spec.case import Expected
 from tilesweep.spec.types import DType
 
@@ -19,14 +19,16 @@ class Softmax(RowOp):
     def flops(self) -> int:
         return 5 * self.rows * self.cols
 
-    def expected(self, x: Array, *operands: Array) -> Expected:
-        top = x.max(axis=1, keepdims=True)
-        values = np.exp(x - top)
-        values /= values.sum(axis=1, keepdims=True)
+    def expected(self, working: WorkingTypes, x: Array, *operands: Array) -> Expected:
+        top, roundoff = x.max(axis=1, keepdims=True), DType.F32.unit_roundoff
+        total = (weights := np.exp(x - top)).sum(axis=1, keepdims=True)
         # x may be scaled by log2(e) before or after the maximum is taken off, and exp2 is within 2 ulps.
-        each = 4 + 2 * (top - x) + np.abs(x)
-        total = (values * each).sum(axis=1, keepdims=True) + sum_roundings(self.cols)
-        return Expected(values, (each + total + 8) * DType.F32.unit_roundoff * values + F32_TINY)
+        own = (4 + 2 * (top - x) + np.abs(x)) * roundoff * weights
+        each = stored_as(Expected(weights, own), working.intermediate).bound / total
+        of_sum = (
+            each.sum(axis=1, keepdims=True) + sum_roundings(self.cols) * working.accumulator.unit_roundoff
+        )
+        return Expected(weights / total, each + (of_sum + 8 * roundoff) * weights / total + F32_TINY)
 
 
 OP = Softmax

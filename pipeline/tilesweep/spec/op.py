@@ -64,6 +64,8 @@ class Op(ABC, Generic[PlanT]):
 
     name: str
     config_group: ClassVar[str] = "op"  # under which `to_json` stands in a config and in a result
+    # Whether each long sum belongs to a tile of the output. Another op's may be a few, or lie anywhere.
+    has_tiled_sums: ClassVar[bool] = False
 
     @property
     @abstractmethod

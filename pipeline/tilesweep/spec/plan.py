@@ -29,6 +29,8 @@ class Precision:
     fused_quantiser: bool = False
     # The kernel quantises `a` to this format, that of its weights, with exactly the reference's values.
     fp4_activations: WeightFormat | None = None
+    # Between the parts of an op over rows it may round values to the type of `x`, as PyTorch's layers do.
+    rounds_intermediates: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """How a declared op's inputs get their values."""
 
-import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import numpy as np
 from tilesweep.errors import InputError
 from tilesweep.ops import hooks
 from tilesweep.ops.arrays import Array
+from tilesweep.ops.wide import wide
 from tilesweep.spec.case import Fill
 from tilesweep.spec.expressions import Expression
 from tilesweep.spec.names import listed
@@ -27,10 +27,6 @@ _FORMS = {
     "constant": ("value",),
 }
 _AUTO, _WIDE, _FUNCTION = "auto", "wide", "function"
-# Row after row: exponentials and f16 squares overflow, exponentials all underflow, and an epsilon matters.
-# The mean is only 8 deviations from zero, so that a variance taken as E[x²] − E[x]² still passes.
-WIDE_MEAN = 256
-_WIDE_SCALES, _WIDE_OFFSETS = np.array([[32, 32, 2**-10], [WIDE_MEAN, -WIDE_MEAN, 0]], np.float32)
 
 
 @dataclass(frozen=True)
@@ -104,15 +100,11 @@ def widened(fills: Mapping[str, InputFill], elements: Mapping[str, int]) -> list
     return asking or sorted(unstated, key=lambda name: -elements[name])[:1]
 
 
-def varied(values: Array, fill: Fill, spans: Sequence[range], is_widened: bool) -> Array:
-    """Standard normal values as the case wants them. `spans` says where they lie in their tensor."""
+def varied(values: Array, fill: Fill, spans: Sequence[range], cols: int, is_widened: bool) -> Array:
+    """Standard normal values as the case wants them; the rest is as for `wide`."""
     if fill is Fill.INTEGERS:  # powers of two, whose products are exact too
         return np.asarray(np.copysign(2.0 ** np.minimum(np.floor(2 * np.abs(values)), 2), values))
-    if fill is Fill.WIDE and is_widened:
-        axes = np.ix_(*map(np.array, spans))
-        kind = functools.reduce(np.add, axes[:-1] or axes) % len(_WIDE_SCALES)
-        return np.asarray(values * _WIDE_SCALES[kind] + _WIDE_OFFSETS[kind])
-    return values
+    return wide(values, spans, cols) if fill is Fill.WIDE and is_widened else values
 
 
 def _drawn(kind: str, rng: Any, shape: tuple[int, ...], dtype: DType | RawType, *given: Any) -> Any:

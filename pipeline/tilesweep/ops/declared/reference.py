@@ -16,7 +16,7 @@ from tilesweep.ops.arrays import Array
 from tilesweep.ops.bounds import F32_TINY, stored_as
 from tilesweep.ops.declared import flashinfer
 from tilesweep.ops.declared.declaration import DeclaredTensor, OpDeclaration
-from tilesweep.ops.declared.fills import WIDE_MEAN
+from tilesweep.ops.wide import WIDE_MEAN
 from tilesweep.spec.case import Expected, Fill
 from tilesweep.spec.plan import Precision
 from tilesweep.spec.types import DType, RawType

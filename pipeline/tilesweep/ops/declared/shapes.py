@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tilesweep.errors import Rejected
+from tilesweep.ops.wide import SPIKED_ROWS
 from tilesweep.spec.arithmetic import round_up
 from tilesweep.spec.case import Fill
 from tilesweep.spec.expressions import Expression
@@ -31,7 +32,10 @@ def edges(plan: Plan, requires: Sequence[Expression]) -> Iterator[tuple[NamedSiz
         sizes = {step + side * unit[name] for step in steps - {1} for side in (-1, 0, 1)}
         sizes |= {7, 3 * max(steps) + unit[name], 4 * max(steps) * unit[name]} if max(steps) > 1 else {1}
         wanted += [(small | {name: size}, name, Fill.NORMAL) for size in sorted(sizes)]
-        wanted.append((small | {name: 3 * max(steps) + unit[name]}, name, Fill.WIDE))
+        rows = (
+            {free[0]: max(small[free[0]], SPIKED_ROWS)} if len(free) == 2 else {}
+        )  # more sizes cost too much
+        wanted.append((small | rows | {name: 3 * max(steps) + unit[name]}, name, Fill.WIDE))
     for sizes_wanted, varied, fill in wanted:
         fitted = own | {name: round_up(max(size, 1), unit[name]) for name, size in sizes_wanted.items()}
         if found := mended(fitted, requires, own, {name: unit[name] for name in free}, [varied]):

@@ -143,10 +143,8 @@ class SizedDeclaration:
                 values = each.fill.drawn(rng, tuple(map(len, spans)), each.dtype, self._named)
                 if isinstance(each.dtype, DType) and not each.dtype.is_integer:
                     if each.fill.is_data and not each.fill.values:
-                        # An 8-bit float cannot hold the wide values.
-                        values = varied(
-                            values, fill, spans, each.name in self._widened and array.itemsize > 1
-                        )
+                        is_widened = each.name in self._widened and array.itemsize > 1  # FP8 cannot hold them
+                        values = varied(values, fill, spans, (1, *array.shape)[-1], is_widened)
                     values = rounded(values, each.dtype)
                 array[index_of(spans)] = values
         return inputs

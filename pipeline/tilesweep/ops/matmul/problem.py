@@ -39,6 +39,7 @@ class Problem(Op[MatmulPlan]):
 
     name = "matmul"
     config_group = "problem"
+    has_tiled_sums = True
 
     m: int
     n: int

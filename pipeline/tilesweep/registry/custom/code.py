@@ -66,6 +66,8 @@ class CustomCode(KernelCode[Op]):
     def taking(self, kernel: DynKernel, op: Op) -> "CustomCode":
         if isinstance(op, Problem):
             accepted_packings(kernel, op)
+        elif self.declared.rounds_weights_to or self.declared.int8_activations:
+            raise Rejected(f"kernel.precision.weights and .activations are for a matmul, not for {op.name}")
         return self
 
     def parameters(self) -> dict[str, Any]:
@@ -122,6 +124,7 @@ class CustomCode(KernelCode[Op]):
             declared.accumulator or signature.accumulator,
             rounds_weights_to=declared.rounds_weights_to,
             int8_activations=declared.int8_activations,
+            rounds_intermediates=True,
         )
         return signature.plan(
             probe,
