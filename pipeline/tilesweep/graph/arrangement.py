@@ -249,7 +249,7 @@ class Arrangement:
                     return list(buffers.values())
         return [self.slots[tensor].buffer]
 
-    def carrier(self, places: Iterable[int]) -> int | None:
+    def host_unit(self, places: Iterable[int]) -> int | None:
         """The first unit in these waves that is no matmul."""
         keys = (key for place in places for key in self.waves[place])
         return next((key for key in keys if self.units[key].op(self.graph) != MATMUL), None)
@@ -276,7 +276,7 @@ class Arrangement:
         name, buffers = self.graph.tensors[tensor].name, self.buffers_of(tensor)
         if (mark := f"{buffers[0].name} {places[0]} {keep}") in self._requested:
             raise Rejected(f"the buffer of {name} is already requested")
-        key = self.carrier(places[:2])
+        key = self.host_unit(places[:2])
         table, place = (self.beside, places[0]) if key is None else (self.carried, key)
         earlier = table.get(place, [])
         taken = self._kept_bytes + sum(each.buffer.nbytes for each in earlier if not each.keep)

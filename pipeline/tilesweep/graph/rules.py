@@ -136,7 +136,7 @@ def cache_tensor(arrangement: Arrangement, profile: GraphProfile) -> Iterator[Fi
         between = traffic[readers[-1]] - traffic[readers[0]] - tensor.nbytes if readers else 0
         if (
             between > arrangement.l2_budget
-            and arrangement.carrier(range(readers[0], readers[-1])[:2]) is not None
+            and arrangement.host_unit(range(readers[0], readers[-1])[:2]) is not None
         ):
             yield (
                 hints.CacheTensor(index),
@@ -150,7 +150,7 @@ def prefetch(arrangement: Arrangement, profile: GraphProfile) -> Iterator[Findin
     """The weights of a matmul that waits on memory, if the launch before it can ask for them."""
     graph = arrangement.graph
     for place, wave in enumerate(arrangement.waves[1:], start=1):
-        if (carrier := arrangement.carrier([place - 1])) is None:
+        if (host := arrangement.host_unit([place - 1])) is None:
             continue
         for unit in (arrangement.units[key] for key in wave):
             for plan, chain in zip(arrangement.planner.plans(unit), unit.chains, strict=False):
@@ -163,7 +163,7 @@ def prefetch(arrangement: Arrangement, profile: GraphProfile) -> Iterator[Findin
                     yield (
                         hints.Prefetch(weights),
                         f"The weights of {names} ({size_text(size)}) take at least {read_us:.2f} µs from "
-                        f"DRAM, and {graph.nodes[carrier].name} runs just before.",
+                        f"DRAM, and {graph.nodes[host].name} runs just before.",
                     )
 
 
