@@ -50,9 +50,11 @@ class Outcome(NamedTuple):
 def measure(load: str) -> Outcome:
     kernel = kernel_named("mma")
     plan = kernel.plan(Problem.of(4096, 4096, 4096, dtype="f16"), device("a100"), Settings())
-    binary, cases = build(plan), LOADS[load](kernel, plan)
+    binaries, cases = build(plan), LOADS[load](kernel, plan)
     inputs = [make_inputs(case) for case in cases]
-    jobs = [make_job(case.plan, binary, data, case.regions) for case, data in zip(cases, inputs, strict=True)]
+    jobs = [
+        make_job(case.plan, binaries, data, case.regions) for case, data in zip(cases, inputs, strict=True)
+    ]
     with threadpool_limits(1):
         start = time.process_time()
         counters = EmulatorBackend().run(jobs)

@@ -20,7 +20,7 @@ from tilesweep.graph.plan import join
 from tilesweep.graph.profile import GraphProfile
 from tilesweep.graph.units import Planner
 from tilesweep.spec.target import DEVICES
-from tilesweep.stages.build import build_all
+from tilesweep.stages.build import build
 from tilesweep.stages.pipeline import execute
 from tilesweep.tracking.result import Result
 
@@ -109,7 +109,7 @@ def deriving(options: argparse.Namespace) -> Iterator[Line]:
         planner = Planner(parse_graph(config), DEVICES["h100"])
         before = join(Arrangement(planner))
         paused = time.perf_counter()
-        build_all(before)
+        build(before)
         started += time.perf_counter() - paused
         derivation = derive(planner, GraphProfile.predicted(before))
         after = join(derivation.arrangement)

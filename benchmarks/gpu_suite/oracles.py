@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gpu_suite.jobs import NOT_RUN, Job, NotOk, Row, Setup
+from tilesweep.compiler.binary import CudaBinary
 from tilesweep.emulator import RawKernel, Struct, TensorMap
-from tilesweep.executors.gpu import driver
 from tilesweep.executors.gpu.memory import place
 from tilesweep.executors.opening import open_backend
 from tilesweep.executors.timing import device_lock
-from tilesweep.spec.buffers import BufferSpec, Role
+from tilesweep.spec.buffers import Argument, BufferSpec, Pointer, Role, Scalar, StructOf, TensorMapOf, size_of
+from tilesweep.spec.schedule import Launch, Program, Schedule
 from tilesweep.stages.failure import StageFailure, in_worker
 from tilesweep.tracking.result import Result
 
@@ -75,32 +76,37 @@ def _launch(case: Any, arguments: tuple[Any, ...]) -> None:
     arrays = {_name(array): array for array in _arrays(arguments)}
     buffers = [BufferSpec(name, "uint8", (array.nbytes,), Role.OUTPUT) for name, array in arrays.items()]
 
-    def encode(argument: Any) -> np.generic | bytes:
-        if isinstance(argument, np.ndarray):
-            return np.uint64(addresses[_name(argument)])
-        if isinstance(argument, TensorMap):
-            address = addresses[_name(argument.array)]
-            return driver.tensor_map(
-                address, argument.dtype.name, argument.shape, argument.box, argument.swizzle
-            )
-        if isinstance(argument, Struct):
-            data = bytearray(argument.data)
-            for offset, field in argument.fields.items():
-                raw = bytes(memoryview(encode(field)))
-                data[offset : offset + len(raw)] = raw
-            return bytes(data)
-        return np.uint64(0) if argument is None else argument
-
+    program, sizes = (
+        Program(case.ptx, (case.entry,), case.arch),
+        ((*x, 1, 1)[:3] for x in (case.grid, case.block)),
+    )
+    launch = Launch(case.entry, *sizes, case.shared_bytes, tuple(map(_argument, arguments)))
+    binaries = {program: CudaBinary(case.ptx, code, "", {case.entry: case.entry}, "")}
     with (
         device_lock(device.gpu.bus_id, exclusive=False),
         device.faults(case.entry),
         place(device, buffers, arrays, guard=executor.guard) as placement,
     ):
-        addresses = placement.addresses()
-        values = [encode(argument) for argument in arguments]
-        device.launcher(case.ptx, code, case.entry, case.grid, case.block, case.shared_bytes, values)()
+        device.runner(Schedule.of(program, buffers, [launch]), binaries, placement.addresses())()
         device.synchronize()
         placement.collect()
+
+
+def _argument(given: Any) -> Argument:
+    """As a schedule has it, so that the cases also try the binding that every other launch gets."""
+    if given is None or isinstance(given, np.ndarray):
+        return Pointer(None if given is None else _name(given))
+    if isinstance(given, TensorMap):
+        return TensorMapOf(
+            _name(given.array), given.box, given.swizzle, shape=given.shape, dtype=given.dtype.name
+        )
+    if not isinstance(given, Struct):
+        return Scalar(given.dtype.name, given.item())
+    members, offset = list[Argument](), 0
+    while offset < len(given.data):
+        members.append(_argument(given.fields.get(offset, np.uint8(given.data[offset]))))
+        offset += size_of(members[-1])
+    return StructOf(tuple(members), map_alignment=64)
 
 
 def _differences(emulated: Arrays, real: Arrays) -> dict[str, Any]:

@@ -11,10 +11,9 @@ from scipy.stats import spearmanr
 
 from model_suite.stand_ins import StandIn
 from model_suite.timings import Source
-from tilesweep.analysis.matmul.advice import advise
+from tilesweep.analysis.matmul.advice import advise_gpu
 from tilesweep.analysis.matmul.trust import is_withheld
 from tilesweep.analysis.model import predict
-from tilesweep.spec.advice import Advice
 from tilesweep.spec.comparison import Comparison
 from tilesweep.spec.overrides import by_key
 
@@ -83,14 +82,18 @@ def tried_decisions(source: Source, each: StandIn) -> Iterator[TriedDecision]:
     """Each decision that leads to a config that they timed."""
     timing, plan = each.timing, each.profile.plan
     given, unfiltered = (
-        advise(each.kernel, timing.settings, each.profile, None, x)[0] for x in (True, False)
+        [
+            x
+            for x in advise_gpu(each.kernel, timing.settings, each.profile, None, withhold)
+            if x.kind == "decision"
+        ]
+        for withhold in (True, False)
     )
-    for stored in [*given, *(x for x in unfiltered if x not in given)]:
-        decision = Advice.from_json(stored)
+    for decision in [*given, *(x for x in unfiltered if x not in given)]:
         changes = {key: yaml.safe_load(value) for key, value in by_key(decision.overrides or ()).items()}
         changed = each.kernel.plan(plan.problem, plan.target, timing.settings | changes)
         after, expected = source.measured(changed), decision.expected_gain or 0
-        if after is not None and (stored in given or is_withheld(each.profile, changed)):
+        if after is not None and (decision in given or is_withheld(each.profile, changed)):
             is_tie = Comparison(expected, decision.expected_error or 0).is_tie
-            standing = "a tie" * is_tie if stored in given else "withheld"
+            standing = "a tie" * is_tie if decision in given else "withheld"
             yield TriedDecision(decision.name, standing, expected, 1 - after / timing.time_us)

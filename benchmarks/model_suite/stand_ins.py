@@ -15,7 +15,7 @@ from tilesweep.registry.dyn_kernel import DynKernel
 from tilesweep.registry.selection import select
 from tilesweep.spec.case import Case
 from tilesweep.spec.target import device
-from tilesweep.stages.build import build_cuda
+from tilesweep.stages.build import build
 from tilesweep.stages.profile import profile_of
 from tilesweep.validation.cases import within_budget
 from tilesweep.validation.run import as_built, check_cases
@@ -49,11 +49,11 @@ def stand_in(timing: Timing, kept: Path | None) -> StandIn | None:
 
 
 def _counted(kernel: DynKernel, plan: MatmulPlan, k: int | None) -> Profile[MatmulPlan]:
-    binary = build_cuda(plan)
-    plan = as_built(plan, binary)
+    binaries = build(plan)
+    plan = as_built(plan, binaries)
     case = Case(kernel.reshape(plan, Shape(*plan.tile[:2], k))) if k else within_budget(kernel, plan)
-    checked = check_cases("emulator", [replace(case, regions=case.regions and case.regions[:1])], binary)
-    profile, warnings = profile_of(plan, binary, checked.counters[0], case.plan)
+    checked = check_cases("emulator", [replace(case, regions=case.regions and case.regions[:1])], binaries)
+    profile, warnings = profile_of(plan, binaries, checked.counters[0], case.plan)
     if checked.failure or warnings:
         raise BuildError(checked.failure or warnings[0])
     return profile

@@ -18,7 +18,7 @@ from tilesweep.spec.case import Case
 from tilesweep.spec.hints import PreAllocate, TileOperation
 from tilesweep.spec.settings import Settings
 from tilesweep.spec.target import device
-from tilesweep.stages.build import build
+from tilesweep.stages.build import build, build_cuda
 from tilesweep.tracking.result import Result
 from tilesweep.tracking.runs import config_run
 from tilesweep.validation.run import check_cases
@@ -41,8 +41,11 @@ def diagnosed(tmp_path):
         config |= {"source": "probe.cu", "entry": "probe", "grid": [blocks], "block": [threads]}
         kernel = custom_kernel({**config, "args": ["a", "b", "out", "m", "n", "k"]}, lambda _: tmp_path)
         plan = kernel.plan(Problem.of(256, 8, 64, dtype="f32"), device("h100"), Settings())
-        binary, one = build(plan), plan.rescheduled(launches=(replace(plan.main_launch, grid=(1, 1, 1)),))
-        ((counters,),) = check_cases("emulator", [Case(one)], binary).counters
+        binary, one = (
+            build_cuda(plan),
+            plan.rescheduled(launches=(replace(plan.main_launch, grid=(1, 1, 1)),)),
+        )
+        ((counters,),) = check_cases("emulator", [Case(one)], build(plan)).counters
         launch = LaunchProfile(plan.main_launch, binary.resources("probe"), counters, blocks)
         return diagnose(Profile(plan, (launch,)), {launch.launch.program: binary})
 

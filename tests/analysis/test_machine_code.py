@@ -118,10 +118,10 @@ def test_a_ring_of_tensor_maps_is_read_from_its_boxes():
 
 def test_without_nvdisasm_the_prediction_counts_ptx_and_says_so(monkeypatch, tmp_path):
     known = profile_of(kernel_named("simt"), Problem.of(64, 64, 64, dtype="f32"), Settings())
-    plan, binary = known.plan, build(known.plan)
+    plan, binaries = known.plan, build(known.plan)
     sass.disassemble.cache_clear()
     monkeypatch.setenv("TILESWEEP_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(sass, "find_nvdisasm", lambda: None)
-    profile, (warning,) = stages.profile_of(plan, binary, [known.main.counters], plan)
+    profile, (warning,) = stages.profile_of(plan, binaries, [known.main.counters], plan)
     assert "counts PTX" in warning and sass.INSTALL in warning and profile.main.machine is None
     assert predict(profile).time_us == pytest.approx(predict(known).time_us, rel=0.3)

@@ -14,7 +14,7 @@ from tilesweep.ops.matmul import Problem
 from tilesweep.registry.custom import custom_kernel
 from tilesweep.spec.buffers import Pointer, Scalar, TensorMapOf
 from tilesweep.spec.target import device
-from tilesweep.stages.build import build
+from tilesweep.stages.build import build_cuda
 from tilesweep.validation.cases import derived_cases
 
 pytest.importorskip("triton")
@@ -67,7 +67,7 @@ def kernel_in(folder, config, source=SOURCE, helpers=HELPERS):
 
 
 def built(kernel, m=1, n=32, k=32, target="h100", dtype="f32"):
-    return build(kernel.plan(Problem.of(m, n, k, dtype=dtype), device(target)))
+    return build_cuda(kernel.plan(Problem.of(m, n, k, dtype=dtype), device(target)))
 
 
 def test_a_call_is_specialised_as_tritons_launcher_would_and_cached_by_content(tmp_path):

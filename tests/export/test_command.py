@@ -131,7 +131,7 @@ def test_a_result_alone_is_known_by_its_digest(runs, export):
         (lambda runs: write_tune(runs), "does not name a winner"),
         (lambda runs: write_tune(runs, "q8", "q8"), "two winners are 1x24x64_q8_0"),
         (lambda runs: write_tune(runs, "gone"), "cannot read"),
-        (lambda runs: (runs / "tune.json").write_text("[]"), "is not a tune's record"),
+        (lambda runs: (runs / "tune.json").write_text("[]"), "is not a tune's summary"),
         (lambda runs: (runs / "tune.json").unlink(), "has neither result.json nor tune.json"),
     ],
 )

@@ -21,7 +21,7 @@ from tilesweep.ops.matmul import cases
 from tilesweep.spec import hints
 from tilesweep.spec.case import Case
 from tilesweep.spec.types import DType
-from tilesweep.stages.build import build_all
+from tilesweep.stages.build import build
 from tilesweep.stages.failure import StageFailure
 from tilesweep.validation.joined import measure_joined
 from tilesweep.validation.run import make_inputs
@@ -87,7 +87,7 @@ def test_the_whole_schedule_must_give_what_its_tasks_gave():
     wrong = replace(plan, schedule=replace(plan.schedule, waves=(act, gate, up, *rest)))
     assert checked("host", wrong).failure.startswith("with the whole schedule run at once, down[0, ")
     timing = TimingOptions(cold=False, seconds=0, baseline=False)
-    found = measure_joined("host", [Case(plan), Case(wrong)], [build_all(plan)] * 2, timing)
+    found = measure_joined("host", [Case(plan), Case(wrong)], build(plan), timing)
     assert found.failure.startswith("after repeated launches, down[0, ")
 
 

@@ -22,7 +22,7 @@ from tilesweep.spec.advice import Advice
 from tilesweep.spec.case import Case
 from tilesweep.spec.hints import OptimizationHint
 from tilesweep.stages import record
-from tilesweep.stages.build import build_all
+from tilesweep.stages.build import build
 from tilesweep.tracking.result import load_results
 from tilesweep.tracking.runs import config_run
 from tilesweep.validation.joined import measure_joined
@@ -48,6 +48,7 @@ def test_with_no_preset_it_runs_the_block_and_predicts_but_measures_nothing(caps
     assert result.config["graph"]["name"] == "llama_block" and result.overrides[0] == "graph=llama_block"
     assert all(result.metrics[f"graph.{each}"] < result.metrics[f"graph.before.{each}"] for each in FIGURES)
     assert result.metrics["predicted.time_us"] < result.metrics["graph.before.predicted.time_us"]
+    assert "confirmed (predicted)" in config_run("key", result, None).tags["verdict.1"]
     assert "measured" not in json.dumps(result.to_json()).replace(str(Path.cwd()), "")
     verdicts = {(OptimizationHint.from_json(h["hint"]).name, h["verdict"], h["basis"]) for h in result.hints}
     assert {("FuseNodes", "confirmed", "predicted"), ("Prefetch", "untested", "predicted")} <= verdicts
@@ -82,6 +83,18 @@ def test_the_host_measures_before_and_after_and_a_sweep_resumes():
     program, *pasted = shlex.split(re.search(r'class="paste">(.*?)<', page)[1])
     assert program == "tilesweep" and main([*pasted, UNTRACKED, "output_dir=again"]) == 0
     assert load_results(Path("again"))[0][0].fingerprint in {each.fingerprint for each in first}
+
+
+@pytest.mark.slow
+def test_check_holds_a_graph_to_a_baseline(capsys):
+    words = ["check", *MLP, "target=host", *BRIEF, UNTRACKED, "--baseline", "baseline.json"]
+    assert main([*words, "--update"]) == 0
+    stored = json.loads(Path("baseline.json").read_text())
+    (entry,) = stored["configs"].values()
+    assert entry["metrics"]["measured.time_us"] > 0 and main([*words, "--no-timing"]) == 0
+    entry["metrics"]["graph.launches"] -= 1
+    Path("baseline.json").write_text(json.dumps(stored))
+    assert main([*words, "--no-timing"]) == 1 and "graph.launches went from" in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -153,7 +166,7 @@ def test_on_a_gpu_it_is_one_cuda_graph_with_a_branch_for_each_task_of_a_wave():
     )
     with fake_gpu() as machine:
         hinted.check(executor="gpu")
-        assert not measure_joined("gpu", [Case(hinted.after)], [build_all(hinted.after)], timing).failure
+        assert not measure_joined("gpu", [Case(hinted.after)], build(hinted.after), timing).failure
         assert not machine.allocations
     (graph,) = machine.graphs
     assert (
@@ -171,7 +184,7 @@ def test_the_pretend_gpu_refuses_a_branch_that_never_joins():
             cupy.cuda.Stream, "wait_event", lambda self, event: self.ptr == own or wait(self, event)
         )
         with pytest.raises(ExecutionFault, match="904"):
-            measure_joined("gpu", [Case(plan)], [build_all(plan)], TimingOptions(False, baseline=False))
+            measure_joined("gpu", [Case(plan)], build(plan), TimingOptions(False, baseline=False))
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ from tilesweep.spec.schedule import Clear
 from tilesweep.spec.settings import Settings
 from tilesweep.spec.target import DEVICES
 from tilesweep.spec.types import DType
-from tilesweep.stages.build import build_all
+from tilesweep.stages.build import build
 
 BLOCK = preset("llama_block")
 SMALL_L2 = replace(H100, l2_bytes=2**16)
@@ -51,7 +51,7 @@ def verdicts(hinted):
 
 def ptx_of(hinted, task_name):
     (task,) = (task for task in hinted.after.tasks if task.name == task_name)
-    return build_all(hinted.after)[task.commands[0].program].ptx
+    return build(hinted.after)[task.commands[0].program].ptx
 
 
 def test_there_is_a_phase_for_each_hint():

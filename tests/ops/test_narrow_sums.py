@@ -101,4 +101,4 @@ def test_whole_numbers_beyond_14_bits_are_not_taken_to_be_exact():
 def test_the_ptx_says_whether_sums_are_narrow(arch, line, terms):
     plan = plan_for("simt", Problem.of(8, 8, 128, dtype="e4m3"))
     binary = CudaBinary(f".target {arch}\n  {line}\n", b"", "", {}, "nvrtc")
-    assert as_built(plan, binary).precision.narrow_terms == terms
+    assert as_built(plan, {plan.program: binary}).precision.narrow_terms == terms

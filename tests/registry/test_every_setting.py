@@ -13,7 +13,7 @@ from tilesweep.ops.matmul import Shape
 from tilesweep.registry.catalog import kernel_named
 from tilesweep.spec.case import Case, Fill
 from tilesweep.spec.settings import KEYS, Settings
-from tilesweep.stages.build import build
+from tilesweep.stages.build import build_cuda
 from tilesweep.validation.cases import sample_regions
 from tilesweep.validation.run import check_cases
 
@@ -26,7 +26,7 @@ class Run:
     """A plan that has been built, and found right on two batches of a ragged problem."""
 
     def __init__(self, plan):
-        self.plan, self.binary, self.launch = plan, build(plan), plan.main_launch
+        self.plan, self.binary, self.launch = plan, build_cuda(plan), plan.main_launch
         shape = plan.problem.shape._replace(batch=2)
         self.counters = check_shapes(plan, [shape], [Fill.NORMAL]).counters[0][plan.main]
         self.large = kernel_named(plan.kernel).reshape(plan, LARGE, replace(plan.target, sms=2**24))
@@ -129,7 +129,9 @@ def reorders(first, second):
         stage = run.plan.tile
         plan = kernel_named(run.plan.kernel).reshape(run.plan, Shape(3 * stage.m + 1, 19 * stage.n, 256))
         if regions := sample_regions(plan):
-            assert not check_cases("emulator", [Case(plan, regions=regions)], run.binary).failure
+            assert not check_cases(
+                "emulator", [Case(plan, regions=regions)], {plan.program: run.binary}
+            ).failure
 
 
 def persists(off, on):

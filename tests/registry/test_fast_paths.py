@@ -11,7 +11,7 @@ from tilesweep.registry.selection import select
 from tilesweep.spec.case import Fill
 from tilesweep.spec.settings import Settings
 from tilesweep.spec.target import DEVICES
-from tilesweep.stages.build import build
+from tilesweep.stages.build import build_cuda
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ from tilesweep.stages.build import build
 )
 def test_default_config_is_on_its_fast_path(kernel, target, kind, wanted):
     plan = plan_for(kernel, Problem.of(4096, 4096, 4096, **kind), target=target)
-    binary, entry = build(plan), plan.main_launch.entry
+    binary, entry = build_cuda(plan), plan.main_launch.entry
     resources, used = binary.resources(entry), opcodes(binary.cubin, entry)
     assert (resources.spill_bytes, resources.local_bytes) == (0, 0)
     assert not [opcode for opcode in used if opcode.startswith(("LDL", "STL"))]
@@ -62,7 +62,7 @@ PROMPT, DECODING = [612, 0, 301, 1100, 512, 77, 810, 684], [1, 0, 0, 0] * 8
 def test_groups_stay_on_the_fast_path_in_one_launch(groups, target, kind, wanted):
     problem = Problem.of(sum(groups), 4096, 4096, groups=groups, **kind)
     _, plan = select(problem, DEVICES[target], Settings())
-    binary, entry = build(plan), plan.main_launch.entry
+    binary, entry = build_cuda(plan), plan.main_launch.entry
     resources, used = binary.resources(entry), opcodes(binary.cubin, entry)
     assert (len(plan.launches), resources.spill_bytes, resources.local_bytes) == (1, 0, 0)
     assert not re.search(r"C75\d\d", binary.log)  # serialised wgmma, or an ignored setmaxnreg

@@ -27,7 +27,7 @@ from tilesweep.spec.case import Case, Fill
 from tilesweep.spec.settings import Settings
 from tilesweep.spec.target import DEVICES
 from tilesweep.spec.types import WeightFormat
-from tilesweep.stages.build import build
+from tilesweep.stages.build import build, build_cuda
 from tilesweep.validation.run import check_cases
 
 LARGE = (4096, 4096, 4096)
@@ -194,7 +194,7 @@ def test_the_result_states_the_loss():
 def test_the_fast_path(kernel, weights, wanted):
     plan = fp4_plan(kernel, weights, dtype="bf16", epilogue=["bias", "silu", "mul_unicast"])
     fast_path_counters(plan, wanted, (plan.tile.m, plan.tile.n, 1024))
-    binary, quantiser = build(plan), plan.launches[0].entry
+    binary, quantiser = build_cuda(plan), plan.launches[0].entry
     assert not re.search(r"C75\d\d|warning|Performance Loss", binary.log)
     assert binary.resources(quantiser).local_bytes == 0
     used = " ".join(sass.opcodes(binary.cubin, quantiser))
@@ -224,5 +224,5 @@ def test_they_use_only_forms_that_an_oracle_has():
     pinned = set().union(*(forms(all_cases()[name]().ptx) for name in names))
     settings = ("tcgen05", {"two_sm": False}), ("tcgen05", {"two_sm": True}), ("mma_fp4", {})
     for (kernel, values), weights in itertools.product(settings, fp4.GROUPS):
-        ours = forms(build(fp4_plan(kernel, weights, **values)).ptx)
+        ours = forms(build_cuda(fp4_plan(kernel, weights, **values)).ptx)
         assert len(ours) >= 3 and not ours - pinned

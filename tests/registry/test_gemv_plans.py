@@ -13,7 +13,7 @@ from tilesweep.spec.arithmetic import round_up
 from tilesweep.spec.settings import Settings
 from tilesweep.spec.target import DEVICES
 from tilesweep.spec.types import WeightFormat
-from tilesweep.stages.build import build
+from tilesweep.stages.build import build_cuda
 
 FORMATS = ("q8_0", "q4_0", "q4_k")
 
@@ -45,7 +45,9 @@ def test_default_config_is_on_its_fast_path(m, weights, layout):
 def test_codes_and_scales_take_the_same_cache_policy(weights):
     """With the quantiser fused, the only other loads are the 16-byte ones of activations."""
     plan = plan_for("gemv", Problem.of(1, 14336, 4096, weights=weights))
-    loads = {name for name in opcodes(build(plan).cubin, plan.main_launch.entry) if name.startswith("LDG")}
+    loads = {
+        name for name in opcodes(build_cuda(plan).cubin, plan.main_launch.entry) if name.startswith("LDG")
+    }
     assert {name for name in loads if ".EF." not in name} == {"LDG.E.128.CONSTANT"}
     assert len(loads) >= 3
 
@@ -72,7 +74,7 @@ def test_settings_that_the_fused_quantiser_cannot_serve_get_the_separate_one():
 def waves(plan):
     """Asserts that the launch bound causes no spill."""
     launch, target = plan.main_launch, plan.target
-    resources = build(plan).resources(launch.entry)
+    resources = build_cuda(plan).resources(launch.entry)
     assert resources.spill_bytes == 0
     return (
         launch.blocks
@@ -106,7 +108,7 @@ def test_nor_does_that_of_another_format(weights):
 
 def test_epilogue_operands_are_asked_for_before_the_weights():
     plan = plan_for("gemv", Problem.of(1, 64, 512, epilogue=["bias", "residual"]))
-    assert build(plan).ptx.split("ld.global.cs")[0].count("prefetch.global.L2") == 2
+    assert build_cuda(plan).ptx.split("ld.global.cs")[0].count("prefetch.global.L2") == 2
 
 
 @pytest.mark.parametrize("target", DEVICES)

@@ -165,7 +165,7 @@ def test_every_setting_in_the_space_changes_the_code_or_its_launch(kernel):
 @pytest.mark.parametrize("kernel", [GEMM, DOT, GEMV], ids=str)
 def test_unrolling_and_prefetching_reach_the_machine_code(kernel, key):
     low, high = plans_apart_in(kernel, problem_for(kernel), key, CPU)
-    assert build(low).library != build(high).library
+    assert build(low)[low.program].library != build(high)[high.program].library
 
 
 @pytest.mark.parametrize("kernel", [GEMM, DOT, GEMV], ids=str)
@@ -299,7 +299,7 @@ def test_every_variant_compiles_without_warnings(kernel):
         strict = replace(
             plan.program, options=(*plan.program.options, "-Wall", "-Wno-unused-function", "-Werror")
         )
-        assert build(plan.rescheduled(program=strict)).library
+        assert build(plan.rescheduled(program=strict))[strict].library
 
 
 @pytest.mark.slow

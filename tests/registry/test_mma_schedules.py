@@ -12,7 +12,7 @@ from support.quantised import fast_path_counters, run_on
 from tilesweep.compiler.sass import disassemble
 from tilesweep.errors import Rejected
 from tilesweep.ops.matmul import Problem
-from tilesweep.stages.build import build
+from tilesweep.stages.build import build_cuda
 
 SLICES, FUSE, EVICT = "decisions.enable_split_k.k_slices", "schedule.fuse_reduction", "schedule.evict_first"
 slow = pytest.mark.slow
@@ -81,7 +81,7 @@ def test_weights_are_streamed_by_default_where_each_is_read_once():
 
 def test_codes_and_scales_share_a_cache_policy_and_activations_do_not():
     plan = plan_for("mma", Problem.of(16, 64, 256, weights="q4_k"), {SLICES: 1})
-    copies = re.findall(r"cp\.async\.cg\S*", build(plan).ptx)
+    copies = re.findall(r"cp\.async\.cg\S*", build_cuda(plan).ptx)
     # For each stage a thread copies two vectors of `a`, two of codes, one of scales and one of factors.
     assert sum("cache_hint" in copy for copy in copies) == 4 * (plan.stages) == 2 * len(copies) // 3
 
@@ -105,7 +105,7 @@ def test_codes_and_scales_share_a_cache_policy_and_activations_do_not():
 def test_no_hinted_copy_has_the_form_that_ptxas_miscompiles(target, kind, settings):
     """With a uniform register in its shared address, a copy's descriptor is an odd register that is unset."""
     plan = plan_for("mma", Problem.of(16, 4096, 4096, **kind), {EVICT: True, **settings}, target)
-    hinted = re.findall(r"LDGSTS\S* \[([^\]]*)\], desc\[UR(\d+)\]", disassemble(build(plan).cubin))
+    hinted = re.findall(r"LDGSTS\S* \[([^\]]*)\], desc\[UR(\d+)\]", disassemble(build_cuda(plan).cubin))
     assert hinted and not [copy for copy in hinted if "UR" in copy[0] or int(copy[1]) % 2]
 
 
@@ -147,7 +147,7 @@ def test_a_fused_reduction_is_on_its_fast_path(target, m, kind, wanted):
 def test_defaults_fit_two_blocks_on_a_geforce_card(target, m, kind):
     plan = plan_for("mma", Problem.of(m, 14336, 4096, **kind), target=target)
     launch = plan.main_launch
-    resources = build(plan).resources(launch.entry)
+    resources = build_cuda(plan).resources(launch.entry)
     assert plan.stages >= 2 and resources.spill_bytes == 0
     assert plan.target.resident_blocks(launch.threads, resources.registers, launch.shared_bytes) >= 2
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tilesweep
+from tilesweep.cli.main import main
 from tilesweep.compiler.sass import disassemble
 from tilesweep.errors import InputError, Rejected
 from tilesweep.executors.base import ExecutionFault
@@ -18,7 +19,8 @@ from tilesweep.spec.case import Case
 from tilesweep.spec.settings import Settings
 from tilesweep.spec.target import device
 from tilesweep.spec.types import DType
-from tilesweep.stages.build import build
+from tilesweep.stages.build import build, build_cuda
+from tilesweep.tracking.result import load_results
 from tilesweep.validation.cases import derived_cases
 from tilesweep.validation.run import check_cases, make_inputs, make_job
 
@@ -36,9 +38,9 @@ def planned(kernel, settings=(), rows=70, cols=520, dtype=DType.F32, **more):
     return kernel.plan(op, target, Settings(dict(settings)))
 
 
-def failure_of(kernel, plan, binary=None):
+def failure_of(kernel, plan, binaries=None):
     executor = "emulator" if plan.target is H100 else "host"
-    return check_cases(executor, [Case(plan), *derived_cases(kernel, plan)], binary or build(plan)).failure
+    return check_cases(executor, [Case(plan), *derived_cases(kernel, plan)], binaries or build(plan)).failure
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=str)
@@ -106,7 +108,7 @@ def test_a_mask_gives_zeros_and_a_nan_stays_in_its_row(kernel):
 @pytest.mark.parametrize("name", OPS)
 def test_defaults_move_16_bytes_at_a_time_and_do_not_spill(name):
     plan = kernel_named(name).plan(OPS[name], H100)
-    binary = build(plan)
+    binary = build_cuda(plan)
     accesses = [line for line in disassemble(binary.cubin).splitlines() if " LDG" in line or " STG" in line]
     assert accesses and all(".128" in line for line in accesses)
     assert binary.resources(plan.main_launch.entry).local_bytes == 0
@@ -117,6 +119,8 @@ def test_defaults_move_16_bytes_at_a_time_and_do_not_spill(name):
     [
         ("softmax", "streamed_top = -3.40282347e38f", "streamed_top = 0"),
         ("softmax", "sum *= exp_flushed(before - streamed_top);", ""),
+        ("softmax", "for (const f32 value : held[slot].at) top", "const f32 value = held[slot].at[3]; top"),
+        ("softmax", "tile.reduce(top, [", "tile.reduce(threadIdx.x % 32 < 16 ? top : -3e38f, ["),
         ("rmsnorm", " + kEpsilon", ""),
         ("rmsnorm", "__syncthreads();", ""),
     ],
@@ -125,9 +129,9 @@ def test_a_planted_fault_is_caught(name, old, new):
     kernel = kernel_named(name)
     plan = planned(kernel)
     assert plan.program.source.count(old) == 1
-    binary = build(plan.rescheduled(replace(plan.program, source=plan.program.source.replace(old, new))))
+    binary = build_cuda(plan.rescheduled(replace(plan.program, source=plan.program.source.replace(old, new))))
     try:
-        assert failure_of(kernel, plan, binary)
+        assert failure_of(kernel, plan, {plan.program: binary})
     except ExecutionFault as fault:
         assert fault.kind in ("race", "uninitialized")
 
@@ -166,3 +170,11 @@ def test_bad_input_names_its_cause(overrides, cause):
 def test_a_width_that_does_not_divide_a_row_is_rejected():
     with pytest.raises(Rejected, match="4 elements, which does not divide 521 columns"):
         planned(kernel_named("softmax"), {"load_width": "int4"}, cols=521)
+
+
+def test_a_sweep_over_ops_takes_the_keys_that_they_share(tmp_path):
+    swept = ["op=softmax,rmsnorm", "op.sizes.rows=2", "op.sizes.cols=8", *UNTRACKED, f"output_dir={tmp_path}"]
+    assert main(["-m", *swept]) == 0
+    assert [each.problem for each in load_results(tmp_path)[0]] == ["softmax 2x8 f16", "rmsnorm 2x8 f16"]
+    with pytest.raises(InputError, match=r"unknown key op\.size\b"):
+        tilesweep.run_all([*swept, "op.size=4"])

@@ -18,7 +18,7 @@ from tilesweep.registry.selection import select
 from tilesweep.spec.case import Case, Fill
 from tilesweep.spec.settings import Settings
 from tilesweep.spec.target import DEVICES
-from tilesweep.stages.build import build
+from tilesweep.stages.build import build, build_cuda
 from tilesweep.validation.run import check_cases
 
 LARGE = (4096, 4096, 4096)
@@ -145,7 +145,7 @@ def test_the_default_passes_the_whole_pipeline():
 )
 def test_the_fast_path(shape, values):
     plan = tcgen05_plan(*shape, **values)
-    binary, entry = build(plan), plan.main_launch.entry
+    binary, entry = build_cuda(plan), plan.main_launch.entry
     resources, opcodes = binary.resources(entry), sass.opcodes(binary.cubin, entry)
 
     def count(pattern):
@@ -173,5 +173,7 @@ def test_it_uses_only_forms_that_an_oracle_has():
 
     pinned = set().union(*(forms(make().ptx) for name, make in all_cases().items() if "_sm100_" in name))
     for two_sm, across, dtype in itertools.product((False, True), (1, 2), ("f16", "e4m3")):
-        ours = forms(build(tcgen05_plan(*LARGE, **SMALL, two_sm=two_sm, cluster_n=across, dtype=dtype)).ptx)
+        ours = forms(
+            build_cuda(tcgen05_plan(*LARGE, **SMALL, two_sm=two_sm, cluster_n=across, dtype=dtype)).ptx
+        )
         assert len(ours) >= 7 and not ours - pinned

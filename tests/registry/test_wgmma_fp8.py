@@ -15,7 +15,7 @@ from tilesweep.registry.selection import select
 from tilesweep.spec.case import Case, Emulation, Fill
 from tilesweep.spec.settings import Settings
 from tilesweep.spec.target import DEVICES
-from tilesweep.stages.build import build
+from tilesweep.stages.build import build, build_cuda
 from tilesweep.validation.run import as_built, check_cases
 
 slow = pytest.mark.slow
@@ -106,7 +106,7 @@ def test_the_default_passes_the_whole_pipeline():
 )
 def test_the_fast_path(shape, values, steps, overlaps):
     plan = wgmma_plan(*shape, **values)
-    binary = build(plan)
+    binary = build_cuda(plan)
     resources, opcodes = binary.resources(ENTRY), sass.opcodes(binary.cubin, ENTRY)
 
     def count(prefix):
@@ -121,4 +121,4 @@ def test_the_fast_path(shape, values, steps, overlaps):
     assert (count("LDGSTS") > 0) == plan.problem.is_block_scaled
     assert count("LDG.") == 0 or plan.problem.epilogue or plan.choices.stream_k  # no consumer loads a scale
     assert binary.has_narrow_sums
-    assert as_built(plan, binary).precision.narrow_terms == 128
+    assert as_built(plan, build(plan)).precision.narrow_terms == 128

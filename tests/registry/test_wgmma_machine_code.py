@@ -8,7 +8,7 @@ import pytest
 from support.wgmma import label, wgmma_plan
 from tilesweep.compiler import sass
 from tilesweep.errors import Rejected
-from tilesweep.stages.build import build
+from tilesweep.stages.build import build, build_cuda
 
 LARGE = (4096, 4096, 4096)
 GATED = {"dtype": "bf16", "epilogue": ["bias", "silu", "mul_unicast"]}
@@ -39,7 +39,7 @@ def count(opcodes, prefix):
 )
 def test_the_fast_path(shape, values):
     plan = wgmma_plan(*shape, **values)
-    binary, tiling = build(plan), plan.choices.scheme
+    binary, tiling = build_cuda(plan), plan.choices.scheme
     resources, opcodes = binary.resources(ENTRY), sass.opcodes(binary.cubin, ENTRY)
     assert (resources.spill_bytes, resources.local_bytes) == (0, 0)
     # Serialised wgmma, an inserted wait and an ignored setmaxnreg are all messages C75xx.
@@ -60,7 +60,7 @@ def test_the_fast_path(shape, values):
 
 
 def test_the_gate_comes_by_tma_and_the_bias_in_whole_lines():
-    opcodes = sass.opcodes(build(wgmma_plan(4096, 4096, 1024, **GATED)).cubin, ENTRY)
+    opcodes = sass.opcodes(build_cuda(wgmma_plan(4096, 4096, 1024, **GATED)).cubin, ENTRY)
     assert count(opcodes, "LDSM") == count(opcodes, "STSM") == 16
     assert count(opcodes, "LDG") == 2  # of 64 columns each
     assert count(opcodes, "FSETP") == 0  # SiLU checks no range
@@ -91,7 +91,7 @@ def test_the_build_refuses_a_setmaxnreg_that_would_wait_for_ever():
 def test_setmaxnreg_asks_for_no_more_than_the_block_is_launched_with(values):
     """Otherwise it waits for ever."""
     plan = wgmma_plan(*LARGE, **values)
-    binary, launch = build(plan), plan.main_launch
+    binary, launch = build_cuda(plan), plan.main_launch
     consumers = launch.threads // 128 - 1
     registers = binary.resources(ENTRY).registers
     (kept,), (taken,) = (re.findall(rf"setmaxnreg\.{way}\S+ (\d+)", binary.ptx) for way in ("dec", "inc"))
@@ -104,7 +104,7 @@ def test_setmaxnreg_asks_for_no_more_than_the_block_is_launched_with(values):
 
 
 def test_a_block_waits_for_its_stores_and_its_peers_before_it_leaves():
-    alone, paired = (build(wgmma_plan(*LARGE, dtype="bf16", cluster_m=blocks)).ptx for blocks in (1, 2))
+    alone, paired = (build_cuda(wgmma_plan(*LARGE, dtype="bf16", cluster_m=blocks)).ptx for blocks in (1, 2))
     # A full stage and an empty one; in a cluster, the last releases too.
     assert (alone.count("mbarrier.try_wait"), paired.count("mbarrier.try_wait")) == (2, 3)
     assert paired.rindex("cp.async.bulk.wait_group.read 0") > paired.rindex("cp.async.bulk.commit_group")

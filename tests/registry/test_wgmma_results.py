@@ -10,7 +10,7 @@ from tilesweep.executors.base import ExecutionFault
 from tilesweep.ops.matmul import Problem
 from tilesweep.registry.catalog import kernel_named
 from tilesweep.spec.case import Case, Fill
-from tilesweep.stages.build import build
+from tilesweep.stages.build import build, build_cuda
 from tilesweep.validation.run import check_cases
 
 SMALL = {"tile_n": 32, "workers_m": 1, "prefetch": 2, "persistent": True}
@@ -116,7 +116,7 @@ def test_a_missing_wait_or_fence_is_caught(damage):
     assert plan.program.source.count(text) == 1
     program = replace(plan.program, source=plan.program.source.replace(text, replacement))
     with pytest.raises(ExecutionFault) as caught:
-        check_cases("emulator", [Case(plan)], build(plan.rescheduled(program=program)))
+        check_cases("emulator", [Case(plan)], {plan.program: build_cuda(plan.rescheduled(program=program))})
     assert caught.value.kind in kinds, caught.value
 
 

@@ -13,7 +13,7 @@ from tilesweep.registry.catalog import kernel_named
 from tilesweep.registry.cuda.tile_scheduler import reciprocal
 from tilesweep.registry.sources import amalgamate
 from tilesweep.spec.case import Case, Fill
-from tilesweep.stages.build import build
+from tilesweep.stages.build import build, build_cuda
 from tilesweep.validation.run import check_cases
 
 SMALL = {"tile_n": 32, "workers_m": 1, "tiles_k": 1, "prefetch": 2}
@@ -23,7 +23,7 @@ slow = pytest.mark.slow
 def damaged(plan, text, replacement):
     assert plan.program.source.count(text) == 1
     source = plan.program.source.replace(text, replacement)
-    return build(plan.rescheduled(replace(plan.program, source=source)))
+    return build_cuda(plan.rescheduled(replace(plan.program, source=source)))
 
 
 def test_a_reciprocal_divides_exactly():
@@ -102,7 +102,7 @@ def chained(plan, binary=None):
 
 def test_a_dependent_launch_touches_nothing_before_its_wait():
     plan = wgmma_plan(64, 64, 64, epilogue=["bias", "residual"], **SMALL)
-    binary = build(plan)
+    binary = build_cuda(plan)
     assert plan.main_launch.dependent and "ld.global.nc" not in binary.ptx
     chained(plan)
     with pytest.raises(KernelFault, match="race"):

@@ -8,7 +8,7 @@ import pytest
 
 from support.fake_gpu.plug import fake_gpu
 from support.profiles import applied, profile_of, uncounted
-from tilesweep.analysis.matmul.advice import advise
+from tilesweep.analysis.matmul.advice import advise_gpu
 from tilesweep.analysis.metrics import profile_metrics
 from tilesweep.analysis.model import predict
 from tilesweep.executors.base import TimingOptions
@@ -34,6 +34,12 @@ SLICES = "decisions.enable_split_k.k_slices"
 SQUARE = Problem.of(4096, 4096, 4096)
 SQUARE_F32 = Problem.of(4096, 4096, 4096, dtype="f32")
 LONG_K = Problem.of(16, 512, 16384)
+
+
+def advise(*arguments, **options):
+    """Decisions and hints, as a result stores them."""
+    advice = advise_gpu(*arguments, **options)
+    return [[each.to_json() for each in advice if each.kind == kind] for kind in ("decision", "hint")]
 
 
 def sizes(level, *values):

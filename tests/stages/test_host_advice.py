@@ -8,7 +8,7 @@ from tilesweep.executors.base import TimingOptions
 from tilesweep.executors.host import peaks
 from tilesweep.registry.host.code import PORTABLE
 from tilesweep.spec.settings import Settings
-from tilesweep.stages import host_model
+from tilesweep.stages import advise
 from tilesweep.stages.failure import StageFailure
 from tilesweep.stages.pipeline import evaluate
 from tilesweep.stages.request import Request
@@ -52,9 +52,9 @@ def test_a_run_stands_without_peaks(monkeypatch):
     def fail(*arguments, timeout):
         raise StageFailure(Status.UNCHECKED, "out of memory")
 
-    monkeypatch.setattr(host_model, "_peaks", host_model._peaks.__wrapped__)
-    monkeypatch.setattr(host_model, "stored_peaks", lambda isa: None)
-    monkeypatch.setattr(host_model, "in_worker", fail)
+    monkeypatch.setattr(advise, "_peaks", advise._peaks.__wrapped__)
+    monkeypatch.setattr(advise, "stored_peaks", lambda isa: None)
+    monkeypatch.setattr(advise, "in_worker", fail)
     result = evaluate(POOR)
     assert result.ok and not result.advice and "predicted.time_us" not in result.metrics
     assert any("could not be measured: out of memory" in each for each in result.warnings)

@@ -20,7 +20,7 @@ from tilesweep.graph.units import Planner
 from tilesweep.spec.case import Case
 from tilesweep.spec.target import DEVICES, Cpu
 from tilesweep.spec.types import DType
-from tilesweep.stages.build import build_all
+from tilesweep.stages.build import build
 from tilesweep.validation.joined import check_joined
 from tilesweep.validation.run import make_inputs
 
@@ -81,7 +81,7 @@ def in_numpy(graph, given):
 
 
 def checked(executor, plan, full=False):
-    return check_joined(executor, Case(plan), build_all(plan), full)
+    return check_joined(executor, Case(plan), build(plan), full)
 
 
 class Hinted:

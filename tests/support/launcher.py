@@ -3,7 +3,7 @@
 from tilesweep.emulator import Buffer
 from tilesweep.executors.emulator import argument_of, loaded_kernel
 from tilesweep.spec.buffers import Role
-from tilesweep.stages.build import build
+from tilesweep.stages.build import build_cuda
 from tilesweep.validation.cases import Case
 from tilesweep.validation.run import make_inputs, make_job, verdict_on
 
@@ -12,8 +12,12 @@ class Launcher:
     """A plan's one launch, on buffers that last from one call to the next."""
 
     def __init__(self, plan, binary=None):
-        self.inputs, self.launch, binary = make_inputs(Case(plan)), plan.main_launch, binary or build(plan)
-        self.job = make_job(plan, binary, self.inputs)
+        self.inputs, self.launch, binary = (
+            make_inputs(Case(plan)),
+            plan.main_launch,
+            binary or build_cuda(plan),
+        )
+        self.job = make_job(plan, {plan.program: binary}, self.inputs)
         self.arrays, self.kernel = self.job.arrays, loaded_kernel(binary.ptx, self.launch.entry)
         for spec in plan.buffers:
             if spec.zeroed:  # once, where a backend would clear it before every run

@@ -19,12 +19,12 @@ _STEPS = 16
 @functools.cache
 def profile_of(kernel, problem, settings, target="h100"):
     plan = kernel.plan(problem, device(target), settings)
-    binary, stage = build(plan), plan.tile
+    binaries, stage = build(plan), plan.tile
     k = min(problem.k, stage.k * max(_STEPS, 2 * plan.choices.k_slices))
     small = kernel.reshape(plan, Shape(min(problem.m, stage.m), min(problem.n, stage.n), k))
-    findings = check_cases("emulator", [Case(small)], binary)
+    findings = check_cases("emulator", [Case(small)], binaries)
     assert not findings.failure, findings.failure
-    profile, warnings = stages.profile_of(plan, binary, findings.counters[0], small)
+    profile, warnings = stages.profile_of(plan, binaries, findings.counters[0], small)
     assert not warnings, warnings
     return profile
 

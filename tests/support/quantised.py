@@ -10,7 +10,7 @@ from tilesweep.executors.opening import open_backend
 from tilesweep.formats.quantised import FORMATS
 from tilesweep.ops.matmul.planes import REPACKED
 from tilesweep.spec.case import Case, Fill
-from tilesweep.stages.build import build
+from tilesweep.stages.build import build, build_cuda
 from tilesweep.validation.run import make_inputs, make_job
 
 
@@ -39,7 +39,7 @@ def gguf_weights(blocks, fmt):
 
 def fast_path_counters(plan, wanted, shape):
     """Asserts that there is no local memory, that each opcode is used, and that banks do not conflict."""
-    binary, entry = build(plan), plan.main_launch.entry
+    binary, entry = build_cuda(plan), plan.main_launch.entry
     resources, used = binary.resources(entry), opcodes(binary.cubin, entry)
     assert (resources.spill_bytes, resources.local_bytes) == (0, 0)
     assert [want for want in wanted if not any(opcode.startswith(want) for opcode in used)] == []

@@ -7,7 +7,7 @@ import re
 import subprocess
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,7 +44,6 @@ class CudaBinary:
     without_host_code: bool = False  # the source had some, and did not compile with it
     launch: Launch | None = None  # of a JitProgram, whole: only the compiler knows its block and parameters
     scratch: tuple[BufferSpec, ...] = ()  # that this launch needs beyond the plan's buffers
-    others: "Mapping[Program, Binary]" = field(default_factory=dict)  # of a plan's other programs
     ptx_offset: int = 0  # what the cubin's line numbers are over those of `ptx`
 
     def files(self) -> dict[str, str | bytes]:
@@ -89,13 +88,19 @@ class HostBinary:
     log: str
     compiler: str
     cached: bool = False
-    others: "Mapping[Program, Binary]" = field(default_factory=dict)  # of a plan's other programs
 
     def files(self) -> dict[str, str | bytes]:
         return {"kernel.so": self.library, "build.log": self.log}
 
 
 Binary = CudaBinary | HostBinary
+Binaries = Mapping[Program, Binary]  # what building a plan gives
+
+
+def cuda_binary(binaries: Binaries, launch: Launch) -> CudaBinary:
+    binary = binaries[launch.program]
+    assert isinstance(binary, CudaBinary)
+    return binary
 
 
 class Compiled(NamedTuple):

@@ -1,17 +1,16 @@
 """What every backend takes and gives."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
-from tilesweep.compiler.binary import Binary, CudaBinary
+from tilesweep.compiler.binary import Binaries
 from tilesweep.numpy_types import numpy_dtype
 from tilesweep.spec.arithmetic import round_up
 from tilesweep.spec.buffers import BufferSpec
 from tilesweep.spec.case import Emulation
 from tilesweep.spec.names import Choice
 from tilesweep.spec.plan import Plan
-from tilesweep.spec.schedule import Launch, Program
 from tilesweep.spec.tile_map import Region
 
 if TYPE_CHECKING:
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
 
     from tilesweep.emulator import Counters
 
-Binaries = Mapping[Program, Binary]
 Runner = Callable[[], object]  # runs what it was bound to, once; on a GPU it does not wait
 # What cudaMalloc gives, and so what a user's kernel was validated on. Parts of a buffer start on it too.
 ALLOCATION_ALIGNMENT = 256
@@ -58,12 +56,6 @@ class Arena:
             offsets[spec.name] = round_up(end, ALLOCATION_ALIGNMENT)
             end = offsets[spec.name] + spec.nbytes
         return cls(offsets, end)
-
-
-def cuda_binary(binaries: Binaries, launch: Launch) -> CudaBinary:
-    binary = binaries[launch.program]
-    assert isinstance(binary, CudaBinary)
-    return binary
 
 
 class ExecutionFault(Exception):

@@ -1,19 +1,16 @@
 """What only a binary can say of its launches."""
 
+import functools
 from dataclasses import replace
 
-from tilesweep.compiler.binary import Binary, CudaBinary
+from tilesweep.compiler.binary import Binaries, CudaBinary
 from tilesweep.emulator import Parameter, parameters
-from tilesweep.executors.base import Binaries
+from tilesweep.errors import Rejected
 from tilesweep.spec.arithmetic import round_up
-from tilesweep.spec.buffers import POINTER_BYTES, Argument, Pointer, Scalar, StructOf, TensorMapOf
-from tilesweep.spec.plan import Plan
+from tilesweep.spec.buffers import POINTER_BYTES, Argument, Pointer, Scalar, StructOf, TensorMapOf, size_of
 from tilesweep.spec.schedule import Command, Launch, Schedule
 
-
-def binaries_of(plan: Plan, binary: Binary) -> Binaries:
-    """By program, from what building the plan gave."""
-    return {plan.program: binary, **binary.others}
+_parameters = functools.lru_cache(maxsize=64)(parameters)
 
 
 def completed(schedule: Schedule, binaries: Binaries) -> Schedule:
@@ -28,8 +25,8 @@ def completed(schedule: Schedule, binaries: Binaries) -> Schedule:
             return replace(launch, program=command.program, dependent=launch.dependent or command.dependent)
         if all(isinstance(argument, Pointer | Scalar) for argument in command.args):
             return command
-        declared = parameters(binary.ptx, binary.lowered[command.entry])
-        if len(declared) != len(command.args):  # the build says so
+        declared = _parameters(binary.ptx, binary.lowered[command.entry])
+        if len(declared) != len(command.args):  # `check_arguments` says so
             return command
         return replace(command, args=tuple(map(_as_asked, command.args, declared)))
 
@@ -46,3 +43,28 @@ def _as_asked(argument: Argument, parameter: Parameter) -> Argument:
         if round_up(fitted.layout().size, parameter.alignment) == parameter.size:
             return replace(fitted, alignment=max(fitted.alignment, parameter.alignment))
     return argument
+
+
+def check_arguments(launch: Launch, binary: CudaBinary) -> None:
+    """Nothing checks a launch's arguments on a GPU, where a mismatch reads as garbage."""
+    declared = _parameters(binary.ptx, binary.lowered[launch.entry])
+    if len(declared) != len(launch.args):
+        raise Rejected(f"{launch.entry} takes {len(declared)} arguments, but args has {len(launch.args)}")
+    for place, (parameter, argument) in enumerate(zip(declared, launch.args, strict=True), start=1):
+        (what, is_float), size = _describe(argument), size_of(argument)
+        kind = parameter.type.lstrip(".")[0]
+        if size != parameter.size or (kind in "fus" and is_float != (kind == "f")):
+            raise Rejected(
+                f"argument {place} of {launch.entry} is {what}, but its parameter is "
+                f"{parameter.size} bytes of {parameter.type.lstrip('.')}"
+            )
+
+
+def _describe(argument: Argument) -> tuple[str, bool]:
+    if isinstance(argument, Scalar):
+        return f"the {argument.dtype} {argument.value}", argument.dtype.startswith("float")
+    if isinstance(argument, Pointer):
+        return f"a pointer ({argument.buffer or 'null'})", False
+    if isinstance(argument, StructOf):
+        return "a pointer" if argument.by_pointer else f"a struct of {size_of(argument)} bytes", False
+    return "a tensor map", False

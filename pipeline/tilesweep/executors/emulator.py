@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tilesweep.compiler.binary import cuda_binary
 from tilesweep.emulator import (
     Buffer,
     Call,
@@ -23,7 +24,7 @@ from tilesweep.emulator import (
     TensorMap,
     Waiver,
 )
-from tilesweep.executors.base import ExecutionFault, Job, cuda_binary
+from tilesweep.executors.base import ExecutionFault, Job
 from tilesweep.numpy_types import numpy_dtype
 from tilesweep.spec.buffers import Argument, Pointer, Role, Scalar, StructOf
 from tilesweep.spec.schedule import Clear, Launch

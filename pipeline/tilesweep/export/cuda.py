@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tilesweep.errors import InputError
-from tilesweep.executors.completion import binaries_of, completed
+from tilesweep.executors.completion import completed
 from tilesweep.export.bundle import ExportBundle, Variant, has_maps
 from tilesweep.export.c_text import braces
 from tilesweep.export.formula import Formula, cast
@@ -133,7 +133,7 @@ def as_launched(variant: Variant) -> Schedule:
             f"{plan.program.filename} builds only with its host code left out, so it cannot be exported; "
             "move the kernel to a file of its own"
         )
-    built = completed(variant.traced.schedule, binaries_of(plan, binary))
+    built = completed(variant.traced.schedule, {plan.program: binary})
 
     def is_pointed_to(argument: Argument) -> bool:
         return isinstance(argument, StructOf) and (

@@ -4,7 +4,7 @@ from tilesweep.export.bundle import ExportBundle
 from tilesweep.export.c_text import braces, table
 from tilesweep.export.source import rows_macro
 from tilesweep.export.templates import template
-from tilesweep.stages.build import build_cuda
+from tilesweep.stages.build import build
 from tilesweep.validation.run import as_built
 
 NOT_RUN = 2  # its exit status where there is no device that can run it
@@ -14,9 +14,7 @@ def selftest(bundle: ExportBundle) -> str:
     tables, cases = "", []
     for number, (_, variant) in enumerate(bundle.cases):
         plan, interface = variant.plan, variant.interface
-        own, members = interface.test_case(
-            number, plan if bundle.on_host else as_built(plan, build_cuda(plan))
-        )
+        own, members = interface.test_case(number, plan if bundle.on_host else as_built(plan, build(plan)))
         tables += own
         cases.append(braces(f'"{plan.kernel} {plan.op}",\n     {interface.shape(bundle.name)}', *members))
     kinds = bundle.interface.parameters.values()

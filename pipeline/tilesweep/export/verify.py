@@ -184,7 +184,7 @@ def _emulate_one(bundle: ExportBundle, variant: Variant, binary: CudaBinary) -> 
         entry: binary.lowered[cuda.entry_name(bundle, plan.program, entry)] for entry in plan.program.entries
     }
     case = within_budget(variant.kernel, plan)
-    own, timeout = replace(binary, lowered=lowered), timeout_for("emulator", Checks())
+    own, timeout = {plan.program: replace(binary, lowered=lowered)}, timeout_for("emulator", Checks())
     found = passed(in_worker("emulator", check_cases, [case], own, timeout=timeout))
     shape = case.plan.op.sizes
     covered = "in full" if shape == plan.op.sizes else f"shrunk to {shape}"

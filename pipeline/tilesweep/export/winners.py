@@ -10,7 +10,6 @@ from tilesweep.compiler.includes import header_digests
 from tilesweep.errors import BuildError, InputError, Rejected
 from tilesweep.executors.probe import probe
 from tilesweep.export.bundle import Variant
-from tilesweep.files import reading_json
 from tilesweep.ops.catalog import op_of
 from tilesweep.registry.catalog import kernel_named
 from tilesweep.registry.dyn_kernel import DynKernel
@@ -22,9 +21,8 @@ from tilesweep.spec.settings import KEY_OF, KEYS, Settings
 from tilesweep.spec.target import DEVICES, Cpu, Gpu, Target
 from tilesweep.stages.build import build_cuda
 from tilesweep.stages.request import Request
+from tilesweep.tracking.finalists import SUMMARY_NAME, reading_summary
 from tilesweep.tracking.result import FILE_NAME, Result
-
-_TUNE_FILE, _TUNE_FORMAT = "tune.json", 1
 
 # The request that a result's overrides make. Only Hydra can read them.
 Recall = Callable[[Result], Request]
@@ -33,14 +31,14 @@ Recall = Callable[[Result], Request]
 def load_winners(path: Path) -> list[Result]:
     """From a result file, a run's folder, a tune's folder or its `tune.json`."""
     if index := _tune_index(path):
-        with reading_json(index, "a tune's record", _TUNE_FORMAT) as tune:
+        with reading_summary(index.parent) as tune:
             files = [winner["result"] for winner in tune["winners"]]
         if not files or not all(isinstance(file, str) for file in files):
             raise InputError(f"{index} does not name a winner for every shape; finish the tune first")
         return [Result.load(index.parent / file) for file in files]
     if path.is_dir() and not (path / FILE_NAME).exists():
         raise InputError(
-            f"{path} has neither {FILE_NAME} nor {_TUNE_FILE}; of a sweep, name one job's folder"
+            f"{path} has neither {FILE_NAME} nor {SUMMARY_NAME}; of a sweep, name one job's folder"
         )
     return [Result.load(path)]
 
@@ -49,7 +47,7 @@ def left_out(path: Path) -> list[str]:
     """What a tune was asked for and has no winner of, in sentences."""
     if not (index := _tune_index(path)):
         return []
-    with reading_json(index, "a tune's record", _TUNE_FORMAT) as tune:
+    with reading_summary(index.parent) as tune:
         lost = [f"{problem}: no config of it won" for problem in tune.get("without_winner", ())]
         return [f"Not exported: {x.removeprefix('Left out ')}" for x in (*tune.get("skipped", ()), *lost)]
 
@@ -87,8 +85,8 @@ def replan(result: Result, recall: Recall, target: Target | None = None) -> Vari
 
 
 def _tune_index(path: Path) -> Path | None:
-    index = path / _TUNE_FILE if path.is_dir() else path
-    return index if index.name == _TUNE_FILE and index.is_file() else None
+    index = path / SUMMARY_NAME if path.is_dir() else path
+    return index if index.name == SUMMARY_NAME and index.is_file() else None
 
 
 def _at(config: Any, key: str) -> Any:

@@ -8,14 +8,15 @@ from typing import Any
 from tilesweep.analysis.calibration import constants_for
 from tilesweep.analysis.model import predict
 from tilesweep.analysis.profile import LaunchProfile, Profile
-from tilesweep.executors.base import Binaries, TimingOptions, cuda_binary
+from tilesweep.compiler.binary import Binaries, cuda_binary
+from tilesweep.executors.base import TimingOptions
 from tilesweep.graph.plan import GraphPlan
 from tilesweep.spec.joined import Task
 from tilesweep.spec.op import PlanT
 from tilesweep.spec.plan import Plan
 from tilesweep.spec.schedule import Launch
 from tilesweep.stages.benchmark import measure_interleaved
-from tilesweep.stages.build import build_all
+from tilesweep.stages.build import build
 from tilesweep.stages.request import Request
 
 FORMAT = 1  # of profile.json
@@ -36,12 +37,12 @@ class GraphProfile:
         distinct = list(dict.fromkeys(own.values()))
         found = measure_interleaved(replace(request, timing=_ALONE), executor, distinct)
         times = {x: each.metrics["measured.time_us"] for x, each in zip(distinct, found, strict=True)}
-        return cls(plan, build_all(plan), {name: times[each] for name, each in own.items()}, "measured")
+        return cls(plan, build(plan), {name: times[each] for name, each in own.items()}, "measured")
 
     @classmethod
     def predicted(cls, plan: GraphPlan) -> "GraphProfile":
         """With operands in DRAM. No credit is given for branches or L2 requests."""
-        binaries, times, constants = build_all(plan), {}, constants_for(plan.gpu)
+        binaries, times, constants = build(plan), {}, constants_for(plan.gpu)
         known: dict[tuple[Plan, ...], float] = {(): constants.launch_us + constants.dram_latency_us}
         for task in plan.tasks:
             if (plans := tuple(member.plan for member in task.members)) not in known:

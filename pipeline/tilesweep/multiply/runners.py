@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from tilesweep.compiler.binary import Binaries
 from tilesweep.compiler.table import compile_program
 from tilesweep.errors import InputError
-from tilesweep.executors.base import Arena, Binaries, ExecutionFault
+from tilesweep.executors.base import Arena, ExecutionFault
 from tilesweep.executors.completion import completed
 from tilesweep.executors.gpu.launch import PreparedSchedule
 from tilesweep.executors.gpu.native import NativeError
@@ -14,7 +15,7 @@ from tilesweep.executors.host import CallLayout, LoadedSchedule
 from tilesweep.numpy_types import numpy_dtype
 from tilesweep.ops.matmul import MatmulPlan
 from tilesweep.spec.buffers import Role
-from tilesweep.stages.build import build_all
+from tilesweep.stages.build import build
 
 # It takes addresses, or on the host also NumPy's arrays. It gives False, having done nothing, if one is null
 # or misaligned, or the output is read-only or overlaps another.
@@ -37,7 +38,7 @@ def cuda_runner(
 ) -> Runner:
     """`allocate` gives memory of so many bytes, and its address."""
     shapes = plan.target, *((x.program, x.entry, x.block, x.shared_bytes) for x in plan.launches)
-    binaries = _checked.get(shapes) or _checked.setdefault(shapes, build_all(plan))
+    binaries = _checked.get(shapes) or _checked.setdefault(shapes, build(plan))
     prepared = PreparedSchedule(ordinal, completed(plan.schedule, binaries), binaries)
     arrays, places, workspace_bytes = _layout(plan)
     (out_bytes, *sizes), kernel = (size for size, _ in arrays), plan.kernel

@@ -8,7 +8,7 @@ from tilesweep.executors.opening import worker_for
 from tilesweep.spec.case import Case
 from tilesweep.spec.joined import JoinedPlan
 from tilesweep.spec.plan import Plan
-from tilesweep.stages.build import build, build_all
+from tilesweep.stages.build import build
 from tilesweep.stages.failure import in_worker, passed
 from tilesweep.stages.request import Request
 from tilesweep.stages.validate import timeout_for
@@ -24,10 +24,9 @@ def measure_interleaved(
     options = request.timing
     options = replace(options, seconds=options.seconds * len(plans), baseline=baseline and options.baseline)
     timeout = timeout_for(executor, request.checks) * len(plans) + options.seconds
-    measure, compile_ = (
-        (measure_joined, build_all) if isinstance(plans[0], JoinedPlan) else (measure_cases, build)
-    )
-    binaries, found, dropped = [compile_(plan) for plan in plans], None, []
+    measure = measure_joined if isinstance(plans[0], JoinedPlan) else measure_cases
+    binaries = {program: binary for plan in plans for program, binary in build(plan).items()}
+    found, dropped = None, []
     while found is None:
         try:
             found = passed(in_worker(executor, measure, cases, binaries, options, timeout=timeout))

@@ -3,16 +3,12 @@
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import TypeVar
 
-from tilesweep.compiler.binary import Binary, CudaBinary
+from tilesweep.compiler.binary import Binaries, CudaBinary, cuda_binary
 from tilesweep.compiler.table import compile_program
-from tilesweep.emulator import parameters
 from tilesweep.errors import Rejected, TilesweepError
-from tilesweep.executors.base import Binaries
-from tilesweep.executors.completion import completed
-from tilesweep.spec.buffers import Argument, Pointer, Scalar, StructOf, size_of
+from tilesweep.executors.completion import check_arguments, completed
 from tilesweep.spec.plan import Plan
 from tilesweep.spec.schedule import Launch, Program
 
@@ -21,26 +17,19 @@ _Item = TypeVar("_Item")
 _Built = TypeVar("_Built")
 
 
-def build(plan: Plan) -> Binary:
-    """That of the main launch, which holds those of any other programs."""
-    binaries = dict(build_all(plan))
-    binary = binaries.pop(plan.program)
-    return replace(binary, others=binaries) if binaries else binary
-
-
-def build_all(plan: Plan) -> Binaries:
+def build(plan: Plan) -> Binaries:
     binaries = _compiled(plan.schedule.programs, compile_program)
     for launch in dict.fromkeys(completed(plan.schedule, binaries).launches):
         if isinstance(binary := binaries[launch.program], CudaBinary):
             _check_resources(plan, launch, binary)
-            _check_arguments(launch, binary)
+            check_arguments(launch, binary)
     return binaries
 
 
-def build_each(plans: Sequence[Plan]) -> list[Binary | TilesweepError]:
+def build_each(plans: Sequence[Plan]) -> list[Binaries | TilesweepError]:
     """Side by side, and once for plans with the same programs. What cannot be built gives the reason."""
 
-    def attempt(programs: tuple[Program, ...]) -> Binary | TilesweepError:
+    def attempt(programs: tuple[Program, ...]) -> Binaries | TilesweepError:
         try:
             return build(plans[keys.index(programs)])
         except TilesweepError as error:
@@ -51,9 +40,8 @@ def build_each(plans: Sequence[Plan]) -> list[Binary | TilesweepError]:
 
 
 def build_cuda(plan: Plan) -> CudaBinary:
-    binary = build(plan)
-    assert isinstance(binary, CudaBinary)
-    return binary
+    """That of the main launch."""
+    return cuda_binary(build(plan), plan.main_launch)
 
 
 def _compiled(items: Sequence[_Item], compile_: Callable[[_Item], _Built]) -> dict[_Item, _Built]:
@@ -85,28 +73,3 @@ def _check_resources(plan: Plan, launch: Launch, binary: CudaBinary) -> None:
             f"the warpgroups of {launch.entry} ask setmaxnreg for {list(asked)} registers a thread, "
             f"which they cannot trade for the {given} that ptxas gave each"
         )
-
-
-def _check_arguments(launch: Launch, binary: CudaBinary) -> None:
-    """Nothing checks a launch's arguments on a GPU, where a mismatch reads as garbage."""
-    declared = parameters(binary.ptx, binary.lowered[launch.entry])
-    if len(declared) != len(launch.args):
-        raise Rejected(f"{launch.entry} takes {len(declared)} arguments, but args has {len(launch.args)}")
-    for place, (parameter, argument) in enumerate(zip(declared, launch.args, strict=True), start=1):
-        (what, is_float), size = _describe(argument), size_of(argument)
-        kind = parameter.type.lstrip(".")[0]
-        if size != parameter.size or (kind in "fus" and is_float != (kind == "f")):
-            raise Rejected(
-                f"argument {place} of {launch.entry} is {what}, but its parameter is "
-                f"{parameter.size} bytes of {parameter.type.lstrip('.')}"
-            )
-
-
-def _describe(argument: Argument) -> tuple[str, bool]:
-    if isinstance(argument, Scalar):
-        return f"the {argument.dtype} {argument.value}", argument.dtype.startswith("float")
-    if isinstance(argument, Pointer):
-        return f"a pointer ({argument.buffer or 'null'})", False
-    if isinstance(argument, StructOf):
-        return "a pointer" if argument.by_pointer else f"a struct of {size_of(argument)} bytes", False
-    return "a tensor map", False

@@ -5,25 +5,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tilesweep import dependencies
-from tilesweep.analysis.diagnoses import diagnose
 from tilesweep.analysis.excerpts import CitedSource
-from tilesweep.analysis.features import FEATURES_NAME, ModelFeatures
-from tilesweep.analysis.host.advice import advise_host
-from tilesweep.analysis.listing import annotated_source
-from tilesweep.analysis.matmul.advice import advise
-from tilesweep.analysis.metrics import plan_metrics, profile_metrics
-from tilesweep.analysis.profile import Profile
 from tilesweep.errors import BuildError, InputError
-from tilesweep.executors.completion import binaries_of
 from tilesweep.files import write_atomically
-from tilesweep.ops.matmul import MatmulPlan
 from tilesweep.registry.dyn_kernel import DynKernel
 from tilesweep.spec.plan import Plan
+from tilesweep.stages.advise import advise
 from tilesweep.stages.benchmark import measure_interleaved
 from tilesweep.stages.build import build
 from tilesweep.stages.describe import new_result
 from tilesweep.stages.failure import StageFailure
-from tilesweep.stages.host_model import host_for
 from tilesweep.stages.plan import Placement, make_plan, place
 from tilesweep.stages.request import Request
 from tilesweep.stages.resume import build_digest, still_holds
@@ -100,12 +91,12 @@ def _kernel_stages(run: Run) -> None:
     request, placement, result, (kernel, plan) = run.request, run.placement, run.result, run.planned
     name = _SOURCE_FILES.get(plan.program.compiler, "kernel.cu")
     run.files[name if placement.emulates else plan.program.filename] = plan.program.source
-    binary = build(plan)
+    binary = (binaries := build(plan))[plan.program]
     run.files |= binary.files()
     result.provenance["compiler"] = binary.compiler
 
     try:
-        validation = validate(request, placement, kernel, plan, binary)
+        validation = validate(request, placement, kernel, plan, binaries)
     except StageFailure as failure:
         may_be_mistyped = failure.status is Status.WRONG or failure.kind in ("out_of_bounds", "misaligned")
         if may_be_mistyped and (hint := type_hint(plan, binary)):
@@ -113,26 +104,9 @@ def _kernel_stages(run: Run) -> None:
         raise
     result.coverage, result.warnings = validation.coverage, validation.warnings
     result.metrics |= validation.metrics
-    if counted := validation.requested or validation.profile:
-        diagnoses = diagnose(counted, binaries_of(plan, binary), kernel.kernel.space(plan.op, plan.target))
-        result.advice = diagnoses
-        run.files[LISTING_NAME] = annotated_source(counted, diagnoses)
-
     if placement.measures:
         (measurement,) = measure_interleaved(request, placement.executor, [plan], baseline=True)
         result.metrics |= measurement.metrics
         result.conditions = measurement.conditions
         result.warnings += measurement.warnings
-    if validation.profile is None:
-        result.metrics |= plan_metrics(plan)
-        if isinstance(plan, MatmulPlan) and (host := host_for(kernel, request, result.warnings)):
-            predicted, result.advice = advise_host(kernel, request.settings, plan, host)
-            result.metrics |= predicted
-        return
-    result.metrics |= profile_metrics(validation.profile)
-    run.files[FEATURES_NAME] = ModelFeatures.of(validation.profile).to_text()
-
-    measured = result.metrics.get("measured.time_us")
-    if isinstance(profiled := validation.profile.plan, MatmulPlan):  # the decisions are about a K loop
-        profile = Profile(profiled, validation.profile.launches)
-        result.decisions, result.hints = advise(kernel, request.settings, profile, measured)
+    run.files |= advise(request, kernel, plan, binaries, validation, result)

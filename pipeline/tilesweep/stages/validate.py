@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilesweep.analysis.profile import Profile
-from tilesweep.compiler.binary import Binary, CudaBinary
+from tilesweep.compiler.binary import Binaries
 from tilesweep.emulator import Counters
 from tilesweep.errors import InputError, Rejected
 from tilesweep.executors.opening import worker_for
@@ -19,7 +19,7 @@ from tilesweep.spec.joined import JoinedPlan
 from tilesweep.spec.plan import Plan
 from tilesweep.spec.tile_map import Sizes
 from tilesweep.spec.types import WeightFormat
-from tilesweep.stages.build import build_all
+from tilesweep.stages.build import build
 from tilesweep.stages.case_builds import CaseBuilds
 from tilesweep.stages.failure import StageFailure, in_worker, passed
 from tilesweep.stages.plan import Placement
@@ -61,17 +61,17 @@ def timeout_for(executor: str, checks: Checks) -> float:
 
 
 def validate(
-    request: Request, placement: Placement, kernel: DynKernel, plan: Plan, binary: Binary
+    request: Request, placement: Placement, kernel: DynKernel, plan: Plan, binaries: Binaries
 ) -> Validation:
     """On small shapes that meet the edges of the plan's tiles, and at its own sizes."""
-    validator = _ByShapes(request, placement, kernel, as_built(plan, binary), binary)
+    validator = _ByShapes(request, placement, kernel, as_built(plan, binaries), binaries)
     with ThreadPoolExecutor(1) as beside:
-        beside.submit(disassemble_ahead, validator.plan, binary)
+        beside.submit(disassemble_ahead, binaries)
         validation = validator.validate(placement.emulates)
     validation.metrics["validate.shapes"] = validator.shapes + 1
-    if isinstance(binary, CudaBinary):
+    if placement.emulates:
         validation.profile, warnings = profile_of(
-            validator.plan, binary, validator.counted, validator.own.plan
+            validator.plan, binaries, validator.counted, validator.own.plan
         )
         validation.warnings += warnings
         if validator.counted and validator.requested:
@@ -124,7 +124,7 @@ class Validator:
     def on(self, executor: str) -> tuple[str, str]:
         """What it covered, and why the problem was not run at its own size, if it was not."""
         full = self.checks.full and executor == self.placement.executor
-        found = self.call(executor, check_joined, self.seeded(Case(self.plan)), build_all(self.plan), full)
+        found = self.call(executor, check_joined, self.seeded(Case(self.plan)), build(self.plan), full)
         return found.coverage, found.gap
 
     def seeded(self, case: Case) -> Case:
@@ -145,10 +145,10 @@ class Validator:
 
 class _ByShapes(Validator):
     def __init__(
-        self, request: Request, placement: Placement, kernel: DynKernel, plan: Plan, binary: Binary
+        self, request: Request, placement: Placement, kernel: DynKernel, plan: Plan, binaries: Binaries
     ) -> None:
         super().__init__(request, placement, plan)
-        self.kernel, self.builds = kernel, CaseBuilds(plan, binary)
+        self.kernel, self.builds = kernel, CaseBuilds(binaries)
         self.derived = self.builds.buildable(derived_cases(kernel, plan), self.warnings)
         self.further = [_plan_for(request, kernel, plan, shape) for shape in self.checks.shapes]
         self.shapes = len(self.derived) + len(self.further)

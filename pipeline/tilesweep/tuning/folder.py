@@ -14,9 +14,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from tilesweep.errors import InputError
-from tilesweep.files import reading_json, write_atomically
+from tilesweep.files import write_atomically
 from tilesweep.tracking.destination import ARTIFACTS_NAME
-from tilesweep.tracking.finalists import SUMMARY_FORMAT, SUMMARY_NAME
+from tilesweep.tracking.finalists import SUMMARY_NAME, reading_summary
 from tilesweep.tracking.outbox import claimed, read_note, write_note
 from tilesweep.tracking.result import FILE_NAME, Result
 from tilesweep.tuning.options import Values
@@ -91,8 +91,7 @@ def save_copy(result: Result, folder: Path) -> Result:
 
 def load_shortlist(path: Path) -> dict[str, tuple[Values, ...]]:
     """The finalists of an earlier tune, by problem. `path` is its folder, or a file in it."""
-    file = (path.parent if path.is_file() else path) / SUMMARY_NAME
-    with reading_json(file, "a tune's summary", SUMMARY_FORMAT) as summary:
+    with reading_summary(path.parent if path.is_file() else path) as summary:
         return {
             winner["problem"]: tuple({"kernel": None, **each["values"]} for each in winner["finalists"])
             for winner in summary["winners"]

@@ -9,7 +9,7 @@ from tilesweep.analysis.matmul.what_if import what_if
 from tilesweep.errors import InputError
 from tilesweep.ops.matmul import MatmulPlan
 from tilesweep.spec.target import Cpu
-from tilesweep.stages.host_model import host_for
+from tilesweep.stages.advise import host_for
 from tilesweep.tuning.candidates import Candidate, CandidatePlanner
 from tilesweep.tuning.trials import Trial
 

@@ -10,9 +10,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from tilesweep.compiler.binary import Binaries
 from tilesweep.compiler.table import compile_program
 from tilesweep.errors import Rejected
-from tilesweep.executors.base import Binaries, ExecutionFault, Job, TimingOptions
+from tilesweep.executors.base import ExecutionFault, Job, TimingOptions
 from tilesweep.executors.opening import open_backend
 from tilesweep.ops.arrays import Array, lazy_zeros, poison
 from tilesweep.registry.catalog import kernel_named
@@ -52,11 +53,11 @@ def check_joined(executor: str, case: Case, binaries: Binaries, full: bool = Fal
 
 
 def measure_joined(
-    executor: str, cases: Sequence[Case], binaries: Sequence[Binaries], options: TimingOptions
+    executor: str, cases: Sequence[Case], binaries: Binaries, options: TimingOptions
 ) -> Checked:
     """Each is first checked at the corners of its tasks, which also gives the outputs that it must keep."""
     given = make_inputs(cases[0])  # they are plans of one op
-    traces = [_TaskByTask(executor, *each, given, briefly=True) for each in zip(cases, binaries, strict=True)]
+    traces = [_TaskByTask(executor, case, binaries, given, briefly=True) for case in cases]
     for trace in (each for each in traces if each.checked.failure):
         return trace.checked
     jobs, inputs = [each.poisoned() for each in traces], [each.inputs for each in traces]
@@ -178,11 +179,12 @@ class _TaskByTask:
 
     def _check_apart(self, task: Task, plan: Plan) -> None:
         case = Case(plan, seed=self._seed, emulation=self._emulation)
-        found = check_requested(self._executor, [case], compile_program(plan.program))
+        binaries = {plan.program: compile_program(plan.program)}
+        found = check_requested(self._executor, [case], binaries)
         if found.gap:
             self.checked.gap = f"{task.name} was shrunk, as {found.gap}"
             small = replace(case, plan=within_budget(kernel_named(plan.kernel), plan).plan)
-            found = check_cases(self._executor, [small], compile_program(plan.program))
+            found = check_cases(self._executor, [small], binaries)
         self.checked.counters += found.counters
         self.note(Verdict(found.error_ratio, found.failure), f"in the launch of {task.name}")
 

@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilesweep.compiler.binary import Binary
+from tilesweep.compiler.binary import Binaries
 from tilesweep.executors.base import ExecutionFault, Job
 from tilesweep.executors.emulator import EmulatorBackend, Trace, resident_blocks
 from tilesweep.ops.arrays import Array, boxed, lazy_zeros
-from tilesweep.ops.matmul import MatmulPlan
 from tilesweep.spec.buffers import Role
 from tilesweep.spec.case import Blocks, Case, Emulation, Inputs
 from tilesweep.spec.plan import Plan
@@ -43,7 +42,7 @@ _CHEAP_COST = 8
 _FLAG_SHARE = 1 / 16  # a workspace with fewer bytes for each element of the output holds flags, not sums
 
 
-def check_requested(executor: str, cases: Sequence[Case], binary: Binary) -> Checked:
+def check_requested(executor: str, cases: Sequence[Case], binaries: Binaries) -> Checked:
     """The cases differ only in their data. If nothing could be compared, `gap` says why."""
     plan = cases[0].plan
     tile = corners(plan.op.sizes.extent, plan.tile.extent)[0]
@@ -53,7 +52,7 @@ def check_requested(executor: str, cases: Sequence[Case], binary: Binary) -> Che
         return Checked(gap=TOO_LARGE_A_REFERENCE)
     if regions := sample_regions(plan):
         known = [replace(case, regions=regions[-1:] if at else regions) for at, case in enumerate(cases)]
-        return replace(check_cases(executor, known, binary), coverage=describe(known[0]))
+        return replace(check_cases(executor, known, binaries), coverage=describe(known[0]))
     elements = sum(math.prod(tensor.shape) for tensor in plan.op.tensors)
     if (plan.hooks.prepare or plan.hooks.reference) and (
         elements > _MOST_ELEMENTS or plan.op.flops > _MOST_FLOPS
@@ -62,8 +61,8 @@ def check_requested(executor: str, cases: Sequence[Case], binary: Binary) -> Che
     gap, last = "", None
     for blocks, tiles in sampling.selections(plan):
         try:
-            last = _survey(cases[0], binary, blocks)
-            checked = _check_sample(cases, binary, last, tiles)
+            last = _survey(cases[0], binaries, blocks)
+            checked = _check_sample(cases, binaries, last, tiles)
         except ExecutionFault as fault:
             if fault.kind != "uninitialized" or len(plan.launches) == 1:
                 raise
@@ -73,14 +72,14 @@ def check_requested(executor: str, cases: Sequence[Case], binary: Binary) -> Che
             return checked
         gap = gap or checked.gap
     if last and last.trace.cut_short:
-        _fill_the_gpu(last, binary)
+        _fill_the_gpu(last, binaries)
         # A thread that walks a whole row is stopped early too, and then only the op can say what is cheap.
-        is_cheap = not isinstance(plan, MatmulPlan) and plan.op.cost(plan) <= _CHEAP_COST
+        is_cheap = not plan.op.has_tiled_sums and plan.op.cost(plan) <= _CHEAP_COST
     else:
         is_cheap = last is not None and _is_cheap(last, [x.blocks for x in plan.launches])
     can_refer = compares_everything(plan.op, False) or compared_corners(plan.op)
     if is_cheap and elements <= _MOST_ELEMENTS and can_refer:
-        return replace(check_cases(executor, cases[:1], binary), coverage="in full")
+        return replace(check_cases(executor, cases[:1], binaries), coverage="in full")
     return Checked(gap=gap)
 
 
@@ -91,8 +90,8 @@ class _Traced(NamedTuple):
     trace: Trace
 
 
-def _run(cases: Sequence[Case], binary: Binary, footprints: bool = False) -> list[_Traced]:
-    inputs, jobs = make_jobs(cases, binary)
+def _run(cases: Sequence[Case], binaries: Binaries, footprints: bool = False) -> list[_Traced]:
+    inputs, jobs = make_jobs(cases, binaries)
     with naming_cases(cases):
         return list(map(_Traced, cases, inputs, jobs, EmulatorBackend().trace(jobs, footprints)))
 
@@ -106,26 +105,26 @@ def _is_cheap(sample: _Traced, blocks: Sequence[int]) -> bool:
     )
 
 
-def _fill_the_gpu(stalled: _Traced, binary: Binary) -> None:
+def _fill_the_gpu(stalled: _Traced, binaries: Binaries) -> None:
     """Raises a deadlock if the blocks that can be resident all wait for one that cannot."""
     plan, blocks = stalled.job.plan, list(stalled.case.emulation.blocks or ())
     count = resident_blocks(stalled.job, stalled.job.plan.main_launch) + 1
     counts = [count if at == plan.main else each.blocks for at, each in enumerate(stalled.trace.counters)]
     if count <= plan.main_launch.blocks and _is_cheap(stalled, counts):
         blocks[plan.main] = sampling.indices(plan.main_launch.grid, range(count))
-        _survey(stalled.case, binary, tuple(blocks))
+        _survey(stalled.case, binaries, tuple(blocks))
 
 
-def _survey(case: Case, binary: Binary, blocks: Blocks) -> _Traced:
+def _survey(case: Case, binaries: Binaries, blocks: Blocks) -> _Traced:
     """On the case's own data if all of it is quickly made, and else on zeros."""
     case = replace(case, emulation=replace(case.emulation, blocks=blocks))
     inputs = (tensor for tensor in case.plan.op.tensors if tensor.role is Role.INPUT or tensor.in_place)
     if case.tensor or sum(math.prod(tensor.shape) for tensor in inputs) > _QUICK_ELEMENTS:
         case = replace(case, regions=())
-    return _run([case], binary, footprints=True)[0]
+    return _run([case], binaries, footprints=True)[0]
 
 
-def _check_sample(cases: Sequence[Case], binary: Binary, first: _Traced, tiles: int) -> Checked:
+def _check_sample(cases: Sequence[Case], binaries: Binaries, first: _Traced, tiles: int) -> Checked:
     survey, trace = first.job, first.trace
     plan = survey.plan
     written = _results(survey, trace)
@@ -142,7 +141,7 @@ def _check_sample(cases: Sequence[Case], binary: Binary, first: _Traced, tiles: 
     runs = [first] if first.case.regions is None else []
     emulations = [survey.emulation, *[_thinned(survey, tiles)] * (len(cases) - 1)]
     pending = [replace(c, regions=regions, emulation=e) for c, e in zip(cases, emulations, strict=True)]
-    runs += _run(pending[len(runs) :], binary)
+    runs += _run(pending[len(runs) :], binaries)
     checked, compared = Checked(counters=[each.trace.counters for each in runs]), Verdict(0)
     for case, data, job, each in runs:
         final = {
@@ -186,8 +185,7 @@ def _doubt(job: Job, trace: Trace, tiles: int) -> str:
     """Why a result may be unfinished, or nothing. `tiles` is what the blocks make with every slice."""
     plan = job.plan
     outputs, tile = math.prod(plan.op.sizes.extent), math.prod(plan.tile.extent)
-    # Only a matmul's sums are known to be tiles of its output. Another op's may be a few, or lie anywhere.
-    has_tiled_sums = isinstance(plan, MatmulPlan)
+    has_tiled_sums = plan.op.has_tiled_sums
     for spec in plan.buffers:
         holds_flags = has_tiled_sums and spec.role is Role.WORKSPACE and spec.nbytes < _FLAG_SHARE * outputs
         if spec.role is Role.INPUT or holds_flags:

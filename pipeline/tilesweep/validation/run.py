@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tilesweep.compiler.binary import Binary, CudaBinary
+from tilesweep.compiler.binary import Binaries, CudaBinary
 from tilesweep.emulator import Counters
 from tilesweep.errors import InputError
-from tilesweep.executors.base import ExecutionFault, Job, Measurement, TimingOptions, cuda_binary
-from tilesweep.executors.completion import binaries_of, completed
+from tilesweep.executors.base import ExecutionFault, Job, Measurement, TimingOptions
+from tilesweep.executors.completion import completed
 from tilesweep.executors.opening import open_backend, open_hardware
 from tilesweep.ops import hooks
 from tilesweep.ops.arrays import Array, boxed, lazy_zeros, poison
@@ -49,14 +49,12 @@ class Checked:
             self.failure = f"{verdict.failure} (on {case})"
 
 
-def as_built(plan: PlanT, binary: Binary) -> PlanT:
+def as_built(plan: PlanT, binaries: Binaries) -> PlanT:
     """With what only the compiled code can tell."""
-    if not isinstance(binary, CudaBinary):
-        return plan
-    binaries = binaries_of(plan, binary)
-    if any(cuda_binary(binaries, launch).uses_tensor_cores for launch in plan.launches):
+    built = [x for launch in plan.launches if isinstance(x := binaries[launch.program], CudaBinary)]
+    if any(each.uses_tensor_cores for each in built):
         plan = replace(plan, precision=replace(plan.precision, truncates=True))
-    if any(cuda_binary(binaries, launch).has_narrow_sums for launch in plan.launches):
+    if any(each.has_narrow_sums for each in built):
         terms = plan.precision.narrow_terms or MAX_SIZE  # the code does not show how often it promotes
         plan = replace(plan, precision=replace(plan.precision, narrow_terms=terms))
     return replace(plan, schedule=completed(plan.schedule, binaries))
@@ -68,13 +66,13 @@ def make_inputs(case: Case) -> Inputs:
 
 def make_job(
     plan: Plan,
-    binary: Binary,
+    binaries: Binaries,
     inputs: Inputs,
     regions: tuple[Region, ...] | None = None,
     emulation: Emulation | None = None,
 ) -> Job:
     """Pack the inputs into buffers of exact size, and poison whatever the kernel must write."""
-    plan, covered = as_built(plan, binary), Case(plan, regions=regions).covered
+    plan, covered = as_built(plan, binaries), Case(plan, regions=regions).covered
     arrays = plan.op.packed(plan, inputs, covered)
     for spec in (spec for spec in plan.buffers if spec.name not in arrays):
         array = arrays[spec.name] = lazy_zeros(spec.shape, spec.dtype)
@@ -85,13 +83,13 @@ def make_job(
             poison(boxed(array)[region.slices])
     if plan.hooks.prepare:
         plan = plan.rescheduled(buffers=hooks.prepare(plan, arrays))
-    return Job(plan, binaries_of(plan, binary), arrays, regions, emulation or Emulation())
+    return Job(plan, binaries, arrays, regions, emulation or Emulation())
 
 
-def make_jobs(cases: Sequence[Case], binary: Binary) -> tuple[list[Inputs], list[Job]]:
+def make_jobs(cases: Sequence[Case], binaries: Binaries) -> tuple[list[Inputs], list[Job]]:
     inputs = list(map(make_inputs, cases))
     return inputs, [
-        make_job(c.plan, binary, x, c.regions, c.emulation) for c, x in zip(cases, inputs, strict=True)
+        make_job(c.plan, binaries, x, c.regions, c.emulation) for c, x in zip(cases, inputs, strict=True)
     ]
 
 
@@ -104,27 +102,31 @@ def naming_cases(cases: Sequence[object]) -> Iterator[None]:
         raise ExecutionFault(fault.kind, f"{fault} (on {cases[fault.job]})", fault.job) from None
 
 
-def check_cases(executor: str, cases: Sequence[Case], binary: Binary, full: bool = False) -> Checked:
+def check_cases(executor: str, cases: Sequence[Case], binaries: Binaries, full: bool = False) -> Checked:
     """Raises ExecutionFault if a kernel does something illegal."""
-    inputs, jobs = make_jobs(cases, binary)
+    inputs, jobs = make_jobs(cases, binaries)
     with naming_cases(cases):
         checked = Checked(counters=open_backend(executor).run(jobs))
     for case, job, data in zip(cases, jobs, inputs, strict=True):
         verdict, had_failed = verdict_on(job, data, full), bool(checked.failure)
         checked.add(verdict, case)
-        if not had_failed and verdict.error_ratio == WORST_RATIO and _passes_on_zeros(executor, case, binary):
+        if (
+            not had_failed
+            and verdict.error_ratio == WORST_RATIO
+            and _passes_on_zeros(executor, case, binaries)
+        ):
             checked.failure += f". {ZERO_OUTPUT_HINT}"
     checked.format_loss = next((data.format_loss for data in inputs if data.format_loss is not None), None)
     return checked
 
 
-def _passes_on_zeros(executor: str, case: Case, binary: Binary) -> bool:
+def _passes_on_zeros(executor: str, case: Case, binaries: Binaries) -> bool:
     """Whether it was the poison in the outputs that spoilt them."""
     plan = case.plan
     fresh = [each.name for each in plan.op.outputs if not (each.in_place or plan.buffer(each.name).zeroed)]
     if not fresh or case.regions is not None:
         return False
-    (inputs,), (job,) = make_jobs([case], binary)
+    (inputs,), (job,) = make_jobs([case], binaries)
     for name in fresh:
         job.view(name)[...] = 0
     open_backend(executor).run([job])
@@ -132,7 +134,7 @@ def _passes_on_zeros(executor: str, case: Case, binary: Binary) -> bool:
 
 
 def measure_cases(
-    executor: str, cases: Sequence[Case], binaries: Sequence[Binary], options: TimingOptions
+    executor: str, cases: Sequence[Case], binaries: Binaries, options: TimingOptions
 ) -> Checked:
     """Time cases that have passed."""
 
@@ -143,7 +145,7 @@ def measure_cases(
 
     made = {key: make_inputs(case) for key, case in {data_key(case.plan): case for case in cases}.items()}
     inputs = [made[data_key(case.plan)] for case in cases]
-    jobs = list(map(make_job, (case.plan for case in cases), binaries, inputs))
+    jobs = [make_job(case.plan, binaries, data) for case, data in zip(cases, inputs, strict=True)]
     return measure_jobs(executor, jobs, inputs, options)
 
 

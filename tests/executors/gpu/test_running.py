@@ -44,10 +44,10 @@ def test_scalars_and_null_arrive_as_typed():
 @pytest.mark.parametrize(
     ("rest", "message"),
     [
-        ((), "has 2 parameters, but is given 1"),
-        ((Scalar("int64", 1),), "parameter 2 of toy is u32, of 4 bytes, but is given int64"),
-        ((Scalar("float32", 1),), "is given float32"),
-        ((Pointer("out"),), "is given uint64"),
+        ((), "takes 2 arguments, but args has 1"),
+        ((Scalar("int64", 1),), "argument 2 of toy is the int64 1, but its parameter is 4 bytes of u32"),
+        ((Scalar("float32", 1),), "is the float32 1"),
+        ((Pointer("out"),), "is a pointer"),
     ],
 )
 def test_arguments_are_checked_before_any_launch(machine, rest, message):
@@ -145,7 +145,7 @@ def test_a_tensor_map_describes_its_buffer(machine, dtype, swizzle):
 
 def test_a_tensor_map_that_the_driver_refuses_is_a_rejection():
     with pytest.raises(Rejected, match="multiples of 16 bytes"):
-        CudaBackend().run([toy_job("", args=(TensorMapOf("out", (1,)),))])
+        CudaBackend().run([toy_job("", "const __grid_constant__ Map map", (TensorMapOf("out", (1,)),))])
 
 
 def test_a_plan_runs_on_the_callers_memory_and_stream_without_waiting(machine):

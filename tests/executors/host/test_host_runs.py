@@ -21,7 +21,7 @@ from tilesweep.registry.host.cpu import _not_disabled
 from tilesweep.registry.kernels.host_gemm import HostGemm
 from tilesweep.spec.buffers import BufferSpec, Role
 from tilesweep.spec.case import Case
-from tilesweep.stages.build import build
+from tilesweep.stages.build import build, build_cuda
 from tilesweep.stages.pipeline import evaluate
 from tilesweep.stages.plan import place
 from tilesweep.stages.request import Checks, Request
@@ -70,7 +70,7 @@ def test_with_no_compiler_the_host_says_so_and_cuda_still_builds(monkeypatch):
     monkeypatch.setenv("CC", "no-such-cc")
     result = evaluate(Request(f32(8, 8, 8), GEMM, target="host"))
     assert result.status == "build_failed" and "need a C compiler" in result.reason
-    assert build(kernel_named("simt").plan(f32(8, 8, 8), place("h100", "emulator").target)).ptx
+    assert build_cuda(kernel_named("simt").plan(f32(8, 8, 8), place("h100", "emulator").target)).ptx
 
 
 class Damaged(HostGemm):
@@ -134,7 +134,7 @@ def test_the_baseline_runs_on_as_many_threads(threads, monkeypatch):
 def test_the_baseline_computes_the_same_thing(step):
     plan = host_plan(GEMM, f32(5, 21, 32, 2, b_layout="kn" if "relu" in step else "nk", epilogue=[step]))
     inputs = make_inputs(Case(plan))
-    job = make_job(plan, HostBinary(b"", "", "none"), inputs)
+    job = make_job(plan, {plan.program: HostBinary(b"", "", "none")}, inputs)
     baseline = numpy_baseline(plan, job.arrays, "any")
     baseline.bind(baseline.arrays)()
     assert not compare(job, inputs).failure

@@ -28,7 +28,8 @@ def product_job(kernel, problem, settings=None):
 
 def toy_job(body, parameters="float* out", args=None, buffers=(OUT,), shared_bytes=0, problem=None):
     """One thread that runs `body`. Its buffers start as ones."""
-    binary = compile_cuda(f'extern "C" __global__ void toy({parameters}) {{ {body} }}', ["toy"], "sm_90")
+    source = f'struct Map {{ char bytes[128]; }}; extern "C" __global__ void toy({parameters}) {{ {body} }}'
+    binary = compile_cuda(source, ["toy"], "sm_90")
     launch = Launch(
         "toy", (1, 1, 1), (1, 1, 1), shared_bytes, args or tuple(Pointer(b.name) for b in buffers)
     )

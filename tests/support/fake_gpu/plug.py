@@ -71,10 +71,11 @@ def install(patch=None):
     def find_driver(name):
         return SimpleNamespace(_handle_uint=forwarder.library()._handle)
 
-    def note_ptx(self, ordinal, ptx, cubin, *rest):
+    def note_ptx(self, ordinal, command, schedule, binaries, addresses):
         """The driver is given only the cubin, and the emulator needs the PTX of the same compile."""
-        machine.ptx_of[ctypes.cast(cubin, ctypes.c_void_p).value] = ptx
-        prepare(self, ordinal, ptx, cubin, *rest)
+        binary = binaries[command.program]
+        machine.ptx_of[ctypes.cast(binary.cubin, ctypes.c_void_p).value] = binary.ptx
+        prepare(self, ordinal, command, schedule, binaries, addresses)
 
     patch.setitem(sys.modules, "cupy", make_cupy(machine) if options.cupy else None)
     patch.setattr(forwarder, "answering", [Driver(machine), libraries.Nvml(machine)])

@@ -1,16 +1,15 @@
 """What holds any kernel back, by source line, from its counters and resources. See docs/advice.md."""
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 from tilesweep.analysis.diagnoses import launches, lines
 from tilesweep.analysis.diagnoses.subject import LaunchSubject
 from tilesweep.analysis.model import predict
 from tilesweep.analysis.profile import Profile
-from tilesweep.compiler.binary import Binary, CudaBinary
+from tilesweep.compiler.binary import Binaries, CudaBinary
 from tilesweep.emulator.ptx.parser import parse
 from tilesweep.spec.advice import Advice
-from tilesweep.spec.schedule import Program
 
 _MOST = 6
 _RULES = (
@@ -19,9 +18,7 @@ _RULES = (
 )
 
 
-def diagnose(
-    profile: Profile, binaries: Mapping[Program, Binary], settings: Collection[str] = ()
-) -> list[Advice]:
+def diagnose(profile: Profile, binaries: Binaries, settings: Collection[str] = ()) -> list[Advice]:
     """The costliest first. `settings` are those that the kernel reads: a decision speaks for some of them."""
     prediction, module = predict(profile), functools.cache(parse)
     found: dict[tuple[object, ...], Advice] = {}

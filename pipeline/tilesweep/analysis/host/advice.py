@@ -1,4 +1,4 @@
-"""The advise stage on the host: a predicted time, and what to change next. It plans, and never compiles."""
+"""A matmul on the host: a predicted time, and what to change next. It plans, and never compiles."""
 
 import functools
 

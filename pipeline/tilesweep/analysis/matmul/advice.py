@@ -1,8 +1,7 @@
-"""The advise stage on a GPU: what to change next, and why. It plans, and never compiles or emulates."""
+"""A matmul on a GPU: what to change next, and why. It plans, and never compiles or emulates."""
 
 import itertools
 import math
-from typing import Any
 
 from tilesweep.analysis.matmul.adviser import Adviser
 from tilesweep.analysis.matmul.geometry import MatmulGeometry, MatmulProfile
@@ -20,14 +19,14 @@ from tilesweep.spec.hints import TileOperation
 from tilesweep.spec.settings import Settings
 
 
-def advise(
+def advise_gpu(
     kernel: DynKernel,
     settings: Settings,
     profile: MatmulProfile,
     measured_time_us: float | None,
     withhold: bool = True,
-) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """Decisions, best first, and hints. Only a benchmark asks for the decisions that are withheld too."""
+) -> list[Advice]:
+    """Decisions, best first, and then hints. Only a benchmark asks for withheld decisions too."""
 
     def time_of(plan: MatmulPlan) -> float:
         """Infinite if the plan would spill more: how much a spill costs is too uncertain to advise on."""
@@ -48,5 +47,5 @@ def advise(
             hints.append((TileOperation(0, option.decision.tile_m), f"{option.evidence}."))
 
     bottleneck = str(prediction.classify(case.time_us))
-    decisions = [adviser.advice(option, bottleneck, prediction.error).to_json() for option in options]
-    return decisions, [Advice("hint", hint.to_json(), why).to_json() for hint, why in hints]
+    decisions = [adviser.advice(option, bottleneck, prediction.error) for option in options]
+    return decisions + [Advice("hint", hint.to_json(), why) for hint, why in hints]

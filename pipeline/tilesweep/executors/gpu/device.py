@@ -2,18 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
+from tilesweep.compiler.binary import Binaries
 from tilesweep.errors import Rejected
-from tilesweep.executors.base import Binaries, ExecutionFault, Runner
+from tilesweep.executors.base import ExecutionFault, Runner
 from tilesweep.executors.gpu import driver
-from tilesweep.executors.gpu.launch import KernelLaunch, prepare
+from tilesweep.executors.gpu.launch import prepare
 from tilesweep.executors.gpu.native import NativeError
-from tilesweep.spec.schedule import Clear, Command, Launch, Schedule, Wave
+from tilesweep.spec.schedule import Clear, Command, Schedule, Wave
 
 # The driver and the runtime give these errors the same numbers.
 _OUT_OF_MEMORY = 2
@@ -90,21 +90,6 @@ class Device:
     def synchronize(self) -> None:
         self._stream.synchronize()
 
-    def launcher(
-        self,
-        ptx: str,
-        cubin: bytes,
-        symbol: str,
-        grid: Sequence[int],
-        block: Sequence[int],
-        shared_bytes: int,
-        arguments: Sequence[np.generic | bytes],
-    ) -> Runner:
-        """One launch of a kernel that is in no schedule."""
-        (gx, gy, gz, *_), (bx, by, bz, *_) = (*grid, 1, 1), (*block, 1, 1)
-        launch = Launch(symbol, (gx, gy, gz), (bx, by, bz), shared_bytes, ())
-        return functools.partial(KernelLaunch(self._ordinal, ptx, cubin, launch, arguments), self.stream)
-
     def bind(
         self, schedule: Schedule, binaries: Binaries, allocated: Mapping[str, int]
     ) -> list[tuple[str, Runner]]:
@@ -123,6 +108,9 @@ class Device:
             else:
                 runs.append(("parallel branches", self._side_by_side(wave, bound)))
         return runs
+
+    def runner(self, schedule: Schedule, binaries: Binaries, allocated: Mapping[str, int]) -> Runner:
+        return in_order(run for _, run in self.bind(schedule, binaries, allocated))
 
     def _side_by_side(self, wave: Wave, bound: Callable[[Command, "Device"], tuple[str, Runner]]) -> Runner:
         """Each branch runs on a Device with a stream of its own. All start after the work that this stream

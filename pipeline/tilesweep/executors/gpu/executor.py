@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Mapping
 
 from tilesweep.executors.base import Job, Peer, Runner
-from tilesweep.executors.gpu.device import Device, in_order
+from tilesweep.executors.gpu.device import Device
 from tilesweep.executors.gpu.memory import GUARD_BYTES, place
 from tilesweep.executors.gpu.monitor import Monitor
 from tilesweep.executors.gpu.peers import Peers
@@ -40,7 +40,7 @@ class CudaBackend(Hardware[int]):
             placement.collect(job=index)
 
     def bind(self, job: Job, memory: Mapping[str, int]) -> Runner:
-        return in_order(run for _, run in self.device.bind(job.plan.schedule, job.binaries, memory))
+        return self.device.runner(job.plan.schedule, job.binaries, memory)
 
     def sampler(
         self, work: Work[int], cold: bool, index: int

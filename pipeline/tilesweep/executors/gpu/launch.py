@@ -4,19 +4,19 @@ import ctypes
 import functools
 import math
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from cuda.bindings import driver as cuda
 
+from tilesweep.compiler.binary import Binaries, cuda_binary
 from tilesweep.errors import Rejected
-from tilesweep.executors.base import Binaries, cuda_binary
+from tilesweep.executors.completion import check_arguments
 from tilesweep.executors.gpu import driver
-from tilesweep.executors.gpu.arguments import as_bytes, require_match, value_of
 from tilesweep.executors.gpu.driver import call
-from tilesweep.spec.buffers import BufferSpec, Pointer, StructOf, TensorMapOf
+from tilesweep.numpy_types import numpy_dtype
+from tilesweep.spec.buffers import Argument, Pointer, Scalar, StructOf, TensorMapOf
 from tilesweep.spec.schedule import Clear, Command, Launch, Schedule
 
 _FIRST_WITH_DEPENDENT_EDGES = (12, 3)  # an older driver cannot capture a dependent launch in a graph
@@ -27,32 +27,32 @@ _LARGE_CLUSTERS = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUST
 
 
 class KernelLaunch:
-    """It belongs to one GPU, whose context must be current. `values` are those of the launch's arguments."""
+    """It belongs to one GPU, whose context must be current."""
 
     def __init__(
         self,
         ordinal: int,
-        ptx: str,
-        cubin: bytes,
         launch: Launch,
-        values: Sequence[np.generic | bytes],
-        buffers: Mapping[str, BufferSpec] | None = None,
+        schedule: Schedule,
+        binaries: Binaries,
+        addresses: Mapping[str, int],
     ) -> None:
-        require_match(ptx, launch.entry, values)
-        self._function = call(cuda.cuModuleGetFunction, _module(ordinal, cubin), launch.entry.encode())
+        check_arguments(launch, binary := cuda_binary(binaries, launch))
+        symbol = binary.lowered[launch.entry].encode()
+        self._function = call(cuda.cuModuleGetFunction, _module(ordinal, binary.cubin), symbol)
         _allow_shared(driver.describe(ordinal), self._function, launch)
         if launch.cluster and math.prod(launch.cluster) > _PORTABLE_CLUSTER:
             call(cuda.cuFuncSetAttribute, self._function, _LARGE_CLUSTERS, 1)
         self._config, self._stream = _config(launch), 0
 
-        self._values = [driver.aligned(as_bytes(value)) for value in values]
-        self._table = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, self._values))
+        self._ordinal, self._buffers = ordinal, schedule.by_name
+        self._values = [driver.aligned(self._encoded(each, addresses)) for each in launch.args]
+        self._table = (ctypes.c_void_p * len(launch.args))(*map(ctypes.addressof, self._values))
         self._parameters = ctypes.addressof(self._table)
         self._pointers: list[tuple[str, ctypes.c_uint64]] = []
         self._maps: list[list[Any]] = []  # each one's buffer, the map, and the address last put in it
         self._structs: list[tuple[StructOf, ctypes.Array[ctypes.c_char]]] = []
-        self._ordinal, self._buffers = ordinal, buffers or {}
-        for argument, value in zip(launch.args, self._values, strict=False):
+        for argument, value in zip(launch.args, self._values, strict=True):
             if isinstance(argument, Pointer) and argument.buffer:
                 self._pointers.append((argument.buffer, ctypes.c_uint64.from_buffer(value)))
             elif isinstance(argument, TensorMapOf):
@@ -68,13 +68,33 @@ class KernelLaunch:
                 call(cuda.cuTensorMapReplaceAddress, known[1], address)
                 known[2] = address
         for struct, value in self._structs:
-            value.raw = as_bytes(value_of(self._ordinal, struct, self._buffers, addresses))
+            value.raw = self._encoded(struct, addresses)
 
     def __call__(self, stream: int) -> None:
         """The driver copies the parameters before this returns."""
         if stream != self._stream:
             self._config.hStream = self._stream = stream
         call(cuda.cuLaunchKernelEx, self._config, self._function, self._parameters, 0)
+
+    def _encoded(self, argument: Argument, addresses: Mapping[str, int]) -> bytes:
+        if isinstance(argument, Scalar):
+            return bytes(numpy_dtype(argument.dtype).type(argument.value).tobytes())
+        if isinstance(argument, Pointer):
+            return np.uint64(0 if argument.buffer is None else addresses[argument.buffer]).tobytes()
+        if isinstance(argument, StructOf):
+            fields, size, _ = argument.layout()
+            data = bytearray(size)
+            for offset, field in fields.items():
+                value = self._encoded(field, addresses)
+                data[offset : offset + len(value)] = value
+            if argument.by_pointer:
+                return np.uint64(driver.stored(self._ordinal, bytes(data))).tobytes()
+            return bytes(data)
+        spec = self._buffers[argument.buffer]
+        dtype, shape, strides = argument.over(spec.dtype, spec.shape)
+        return driver.tensor_map(
+            addresses[spec.name], dtype, shape, argument.box, argument.swizzle, argument.l2_promotion, strides
+        )
 
 
 class Memset:
@@ -93,10 +113,7 @@ def prepare(
 ) -> KernelLaunch | Memset:
     if isinstance(command, Clear):
         return Memset(command.buffer, schedule.by_name[command.buffer].nbytes, addresses[command.buffer])
-    binary = cuda_binary(binaries, command)
-    values = [value_of(ordinal, argument, schedule.by_name, addresses) for argument in command.args]
-    lowered = replace(command, entry=binary.lowered[command.entry])
-    return KernelLaunch(ordinal, binary.ptx, binary.cubin, lowered, values, schedule.by_name)
+    return KernelLaunch(ordinal, command, schedule, binaries, addresses)
 
 
 class PreparedSchedule:

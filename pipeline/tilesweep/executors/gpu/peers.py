@@ -1,7 +1,7 @@
 """What a kernel is timed beside: cuBLAS, or a plain read or copy of as many bytes."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from importlib import resources
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilesweep.compiler.nvrtc import compile_cuda
+from tilesweep.compiler.table import compile_program
 from tilesweep.executors.base import Job, Peer, Runner
 from tilesweep.executors.gpu import cublas, cublaslt
 from tilesweep.executors.gpu.device import Device, in_order
@@ -19,8 +19,10 @@ from tilesweep.executors.hardware import NoPeer, Work, idle_bytes
 from tilesweep.ops.matmul import Dense, MatmulPlan, Problem
 from tilesweep.ops.matmul.scaled import ScaledCodes
 from tilesweep.spec.arithmetic import ceil_div
-from tilesweep.spec.buffers import BufferSpec, Role
+from tilesweep.spec.buffers import BufferSpec, Pointer, Role, Scalar
 from tilesweep.spec.epilogue import parse_epilogue
+from tilesweep.spec.schedule import Launch, Program, Schedule
+from tilesweep.spec.tile_map import Dim3
 from tilesweep.spec.types import DType
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -132,8 +134,8 @@ class Peers:
         if problem.groups:
             raise NoPeer("its element-wise kernel has one bias, and each expert has its own")
         operands = [BufferSpec(name, DType.BF16.storage, arrays[name].shape) for name in problem.operands()]
-        grid = problem.batch * problem.m, ceil_div(cols, _THREADS)
-        gate = self._kernel(f"bias_silu_gate<{_THREADS}>", grid, ("out", *problem.operands()), cols)
+        grid = problem.batch * problem.m, ceil_div(cols, _THREADS), 1
+        gate = self._kernel(f"bias_silu_gate<{_THREADS}>", grid, (_matrices(problem)[-1], *operands), cols)
 
         def bind(product: Binder, at: Mapping[str, int]) -> Runner:
             return in_order([product(at), gate(at)])
@@ -170,17 +172,17 @@ class Peers:
 
     def _streaming(self, kernel: str, name: str, data: BufferSpec, sink: BufferSpec) -> Work[int]:
         count, entry = data.shape[0], f"{kernel}<{_THREADS}, {_LOADS}>"
-        bind = self._kernel(entry, (ceil_div(count, _THREADS * _LOADS),), ("data", "sink"), count)
+        bind = self._kernel(entry, (ceil_div(count, _THREADS * _LOADS), 1, 1), (data, sink), count)
         return Work(name, (data, sink), {}, bind)
 
-    def _kernel(self, name: str, grid: tuple[int, ...], buffers: tuple[str, ...], size: int) -> Binder:
+    def _kernel(self, name: str, grid: Dim3, buffers: Sequence[BufferSpec], size: int) -> Binder:
         """One of peers.cuh. Each takes buffers, and then a size."""
+        entry, pointers = f"tilesweep::{name}", (Pointer(each.name) for each in buffers)
         source = resources.files("tilesweep.kernels").joinpath("cuda/peers.cuh").read_text()
-        binary = compile_cuda(source, [entry := f"tilesweep::{name}"], self._device.gpu.target.arch)
-        code = binary.ptx, binary.cubin, binary.lowered[entry]
-        return lambda at: self._device.launcher(
-            *code, grid, (_THREADS,), 0, [*(np.uint64(at[each]) for each in buffers), np.int64(size)]
-        )
+        program = Program(source, (entry,), self._device.gpu.target.arch)
+        launch = Launch(entry, grid, (_THREADS, 1, 1), 0, (*pointers, Scalar("int64", size)))
+        schedule = Schedule.of(program, buffers, [launch])
+        return functools.partial(self._device.runner, schedule, {program: compile_program(program)})
 
 
 def _matrices(problem: Problem) -> tuple[BufferSpec, ...]:

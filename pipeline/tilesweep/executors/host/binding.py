@@ -10,10 +10,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from tilesweep.compiler.binary import HostBinary
+from tilesweep.compiler.binary import Binaries, HostBinary
 from tilesweep.compiler.cc import compile_c
 from tilesweep.errors import BuildError
-from tilesweep.executors.base import Binaries
 from tilesweep.registry.sources import amalgamate
 from tilesweep.spec.buffers import Argument, Pointer, Scalar
 from tilesweep.spec.schedule import Clear, Launch, Schedule
