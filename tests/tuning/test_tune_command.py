@@ -108,7 +108,9 @@ def test_bad_input_names_its_cause_and_leaves_nothing(written, message, capsys, 
 )
 def test_other_commands_refuse_its_keys(command, key, capsys):
     assert main([*command, key]) == 2
-    assert f"`tilesweep {key.lstrip('+').partition('.')[0]}`" in capsys.readouterr().err
+    owner = key.lstrip("+").partition(".")[0]
+    is_read = (command, owner) == (["check"], "graph")
+    assert ("unknown key graph.x" if is_read else f"`tilesweep {owner}`") in capsys.readouterr().err
 
 
 def test_run_refuses_its_keys():

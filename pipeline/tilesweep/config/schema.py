@@ -106,7 +106,7 @@ class Config(_Settings, _Subject):  # type: ignore[misc, valid-type]
     tracking: TrackingConfig = field(default_factory=TrackingConfig)
     resume: bool = False
     tune: TuneConfig = field(default_factory=TuneConfig)  # for `tilesweep tune` alone
-    graph: Any = None  # for `tilesweep graph` alone
+    graph: Any = None  # for `tilesweep graph`, and `check`
 
 
 def config_keys() -> list[str]:
