@@ -138,3 +138,18 @@ def test_parameters_ignore_the_body():
 def test_missing_kernel_lists_those_present(load):
     with pytest.raises(InputError, match="no kernel named 'other'; it has k"):
         load(PTX, "other")
+
+
+@pytest.mark.parametrize(
+    "folder", ["/env/nvidia/cu13/include", "/env/nvidia/cu13/bin/..//include", "/usr/local/cuda-13.0/include"]
+)
+def test_a_line_of_a_cuda_header_is_reported_where_it_was_inlined(folder):
+    ptx = f""".entry k() {{
+        .loc 1 7 1
+        .loc 2 900 1, function_name $L__info_string0, inlined_at 1 7 1
+        trap; }}
+        .file 1 "mine.cu"
+        .file 2 "{folder}/cooperative_groups.h"
+    """
+    with pytest.raises(KernelFault, match=r"trap at mine\.cu:7: "):
+        RawKernel.from_ptx(ptx, "k")(1, 1, ())

@@ -9,7 +9,7 @@ NO_SOURCE = "<ptx>"
 
 _FILE = re.compile(r'^\s*\.file\s+(\d{1,9})\s+"([^"\n]*)"', re.MULTILINE)
 _SYSTEM_HEADER = re.compile(
-    r"""/(nvidia/\w+ | cuda[-\d.]* | targets/[\w-]+)/(bin/\.\./)?include/
+    r"""/(nvidia/\w+ | cuda[-\d.]* | targets/[\w-]+)/(bin/\.\./+)?include/
       | /triton/language/
       | (^|/)(__nv_\w+\.h | cuda_(fp\d+|bf16|pipeline\w*)\.(h|hpp) | sm_\d+_\w+\.(h|hpp))$""",
     re.VERBOSE,
