@@ -254,3 +254,15 @@ def test_the_last_block_needs_a_fence_to_read_what_atomics_summed():
         if (last) out[T] *= 2;  // fault
         if (last && T == 0) *in = 0;"""
     check_twins("race", body, grid=4, expected=np.full(64, 12))
+
+
+def test_a_warp_learns_from_the_flags_that_its_lanes_read_and_from_no_others():
+    body = """volatile int* flags = in + 64;
+        if (B < 4) { if (T == 0) {
+          out[8 + B] = B + 1;  // other
+          __threadfence(); flags[B] = -1;
+        } return; }
+        while (flags[T / 32 * 2 + T % 2] >= 0);
+        __threadfence(); __syncwarp();
+        if (T % 32 == 0) out[T / 32] = out[9 + (T / 32 ^ 1 FIX(^ 1)) * 2];  // fault"""
+    check_twins("race", body, grid=5, expected=[2, 4])

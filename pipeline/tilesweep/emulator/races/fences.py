@@ -5,6 +5,9 @@ address whatever the writer knows that has been published. A warp that reads tha
 and the next fence of a thread that has heard from the warp acquires it.
 """
 
+from collections import defaultdict
+from functools import reduce
+
 import numpy as np
 
 from tilesweep.emulator.arrays import WARP, Array, distinct, partition
@@ -90,19 +93,24 @@ class Fences:
         for cluster, at in partition(lanes.cluster)[:: -1 if history.turns.reversed else 1]:
             carried = self._carried(cluster, lanes.index[at]) if writes else {}
             # Many flags usually carry the same news, so each distinct one is worked on once.
-            outcomes: dict[int, tuple[News, News, list[int]]] = {}
+            outcomes: dict[int, tuple[News, News]] = {}
+            held: dict[int, int] = {}  # each flag's key in `outcomes`
             for flag in set(flags[at].tolist()):
                 before = released.get(flag, _NO_NEWS) if reads else _NO_NEWS
                 if id(before) not in outcomes:
-                    outcomes[id(before)] = before, combine(before, carried), []
-                _, after, sharers = outcomes[id(before)]
-                sharers.append(flag)
+                    outcomes[id(before)] = before, combine(before, carried)
+                held[flag], after = id(before), outcomes[id(before)][1]
                 if writes and (after or flag in released):
                     released[flag] = after
             # After the write, because lanes of one cluster that meet at a flag see one another.
-            for _, after, sharers in outcomes.values() if observes else ():
-                readers = at if len(outcomes) == 1 else at[np.isin(flags[at], sharers)]
-                self._see(distinct(lanes.warp[readers]).tolist(), after)
+            if observes and len(outcomes) == 1:
+                self._see(distinct(lanes.warp[at]).tolist(), after)
+            elif observes:  # a look-back reads a flag in each lane; its warp learns them all at once
+                readers = defaultdict(list)
+                for warp, part in partition(lanes.warp[at]):
+                    readers[frozenset(held[flag] for flag in flags[at[part]].tolist())].append(warp)
+                for keys, warps in readers.items():
+                    self._see(warps, reduce(combine, (outcomes[key][1] for key in keys)))
 
     def _see(self, warps: list[int], news: News) -> None:
         """The whole warp sees it, because one lane often polls and then shuffles the answer to the others."""
