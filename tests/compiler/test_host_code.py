@@ -45,6 +45,8 @@ torch::Tensor scale(torch::Tensor x, int) {
   AT_DISPATCH_FLOATING_TYPES(x.type(), "scale", [&] { scale<<<1, 32>>>(x.data_ptr<scalar_t>(), {1}); });
   return x;
 }
+#define LAUNCHER(name) void name(torch::Tensor x) { scale<<<1, 32>>>(x.data_ptr<float>(), {1}); }
+LAUNCHER(scale_f32)
 TORCH_LIBRARY(mine, m) { m.def("scale", &scale); }
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("scale", &scale, "{"); }
 """

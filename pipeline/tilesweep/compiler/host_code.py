@@ -26,7 +26,8 @@ _HOST_LIBRARY = re.compile(
     r"(torch|ATen|c10|pybind11|nanobind|tvm|nvtx3|gtest)/.*|thrust/(host|device)_vector\.h|(Python|mpi|omp|nccl"
     r"|nvml|nvToolsExt|cublas\w*|cudnn\w*|cufft\w*|cusparse\w*|cusolver\w*|curand|cudaTypedefs|cuda_profiler_api)\.h"
 )
-_HOST_NAMESPACES = {"torch", "at", "c10", "pybind11", "nanobind", "py", "chrono"}
+_BINDINGS = {"torch", "c10", "pybind11", "nanobind"}
+_HOST_NAMESPACES = {*_BINDINGS, "at", "py", "chrono"}
 _SYSTEM_HEADER = re.compile(
     r"\w+|(sys|bits)/.*|(ctype|errno|fcntl|getopt|inttypes|memory|pthread|signal|stdarg|stdbool|time|unistd)\.h"
 )
@@ -167,7 +168,7 @@ def _names(each: TopLevel, on_device: set[str], macros: Mapping[str, set[str]]) 
     if _is_marked(each, on_device):
         return None
     if function == head[0] and head[-1] != "{":  # a macro, which may declare anything
-        return None if function in macros else set()
+        return None if function in macros and function not in _leading_to(_BINDINGS, macros) else set()
     if each.is_type or head[0] == "namespace":
         return each.type_names
     if "constexpr" in head or "consteval" in head or (not function and {"const", "concept"} & set(head)):
