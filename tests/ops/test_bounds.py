@@ -1,5 +1,6 @@
 """The bound that a declared op derives, held against kernels written in NumPy's f32."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 from support.declared import MATRIX, declared, example_op
 from tilesweep.errors import InputError
-from tilesweep.ops.wide import SPIKED_ROWS
+from tilesweep.ops.wide import SPIKED_ROWS, wide
 from tilesweep.spec.case import Case, Fill
 from tilesweep.spec.plan import Precision
 from tilesweep.spec.tile_map import Region
@@ -130,6 +131,28 @@ def test_only_the_wide_fill_shows_a_maximum_that_is_missing_or_partial_or_starts
 
     op = declared(tmp_path, SOFTMAX, tolerance=tolerance, sizes={"rows": SPIKED_ROWS, "cols": 40})
     assert ratio(op, kernel) < 1 < ratio(op, kernel, Fill.WIDE)
+
+
+def test_spikes_meet_both_ends_of_a_row_and_every_warp_of_a_block():
+    values = wide(np.zeros((SPIKED_ROWS, 1024), F32), (range(SPIKED_ROWS), range(1024)), 1024)
+    _, cols = np.nonzero(values > np.median(values, 1, keepdims=True))
+    assert {0, 1023} <= set(cols) and set(cols // 32) == set(range(32))
+
+
+def test_a_residual_does_not_hide_a_missing_epsilon(tmp_path):
+    def norm(x, r, epsilon):
+        return (x + r) / np.sqrt(((x + r) ** 2).mean(1, keepdims=True) + epsilon)
+
+    half = {**MATRIX, "dtype": "f16"}
+    reference = "def reference(x, r): return (x + r) / np.sqrt(((x + r) ** 2).mean(1, keepdims=True) + 1e-5)"
+    op = declared(tmp_path, reference, inputs={"x": half, "r": half}, outputs={"y": half})
+    right, wrong = (ratio(op, partial(norm, epsilon=F32(each)), Fill.WIDE) for each in (1e-5, 0))
+    assert right < 1 < wrong
+
+
+def test_an_absolute_tolerance_grows_with_wide_range_values(tmp_path):
+    op = declared(tmp_path, "def reference(x): return x - np.roll(x, 1, 1)", tolerance={"atol": 0.01})
+    assert all(ratio(op, lambda x: x - np.roll(x, 1, 1) * F32(1.0005), fill) < 1 for fill in FILLS)
 
 
 def test_a_stated_tolerance_is_the_bound(tmp_path):

@@ -59,6 +59,14 @@ def test_a_narrow_accumulator_must_be_stated():
     assert ratio("softmax", kernel, Precision(DType.F16)) < 1 < ratio("softmax", kernel, USERS)
 
 
+def test_an_element_wise_kernel_may_state_that_it_works_in_f16():
+    def kernel(x, gate):
+        return half(x * half(1 / half(1 + half(np.exp(-x))))) * gate
+
+    assert ratio("elementwise", kernel, Precision(DType.F16, rounds_intermediates=True)) < 1
+    assert ratio("elementwise", kernel, USERS) > 1
+
+
 LLAMA_NORM = """\
 #include <cuda_fp16.h>
 extern "C" __global__ void llama(const half* x, const half* scale, half* y, int cols, float epsilon) {
@@ -78,3 +86,42 @@ def test_a_norm_that_rounds_as_llama_does_is_ok_and_is_named_by_its_entry(tmp_pa
     result = tilesweep.run(words)
     assert (result.status, result.name) == ("ok", "mine.cu:llama rmsnorm 8x64 f16")
     assert "for a matmul" in tilesweep.run([*words, "kernel.precision.weights=f16"]).reason
+
+
+GATE = """\
+extern "C" __global__ void mine(const float* x, const float* gate, float* y, int rows, int cols) {
+  for (size_t row = blockIdx.x; row < rows; row += STRIDE)
+    for (size_t at = row * cols + threadIdx.x; at < (row + 1) * cols; at += 32)
+      y[at] = x[at] * gate[at] * FACTOR;
+}"""
+
+
+def run_gate(folder, grid, factor, rows, stride="rows"):
+    launch = {"entry": "mine", "grid": grid, "block": 32, "args": ["x", "mul_unicast", "y", "rows", "cols"]}
+    write_kernel(folder, "mine", GATE.replace("FACTOR", factor).replace("STRIDE", stride), **launch)
+    words = [
+        f"--config-dir={folder}",
+        f"output_dir={folder / 'out'}",
+        "tracking.enabled=false",
+        "kernel=mine",
+    ]
+    op = ["op=elementwise", "op.steps=[mul_unicast]", "op.dtype=f32", f"op.sizes={{rows:{rows},cols:1024}}"]
+    return tilesweep.run([*words, *op, "validate.strict=true"])
+
+
+def test_a_near_miss_says_how_to_state_a_lower_precision(tmp_path):
+    result = run_gate(tmp_path, "rows", "1.0000005f", 2)
+    assert result.status == "wrong" and "times the bound" in result.reason
+
+
+@pytest.mark.slow
+def test_a_grid_that_is_capped_a_little_below_the_rows_does_not_pass(tmp_path):
+    result = run_gate(tmp_path, "min(rows, 65535)", "1", 66000)
+    assert result.status == "unchecked" and "the grid writes 99% of the output" in result.reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("grid", ["min(rows, 65535)", 1000])
+def test_blocks_that_loop_may_share_the_rows_unevenly(tmp_path, grid):
+    result = run_gate(tmp_path, grid, "1", 66900, stride="gridDim.x")
+    assert result.ok, result.reason

@@ -34,6 +34,8 @@ def unknown_key(key: str) -> InputError:
         return other_command(key)
     if key.startswith("kernel."):
         return InputError(f"unknown key {key}; this kernel's config does not have it")
+    if key.startswith("op."):
+        return InputError(f"unknown key {key}; not every op that was chosen has it")
     # A short form such as `k_slices` or `m` means the key that ends with it.
     ending = [each for each in known if f".{key}." in f".{each}."]
     return InputError(

@@ -33,7 +33,7 @@ def sum_roundings(terms: int) -> float:
     return min(terms, 8 * math.sqrt(terms)) + 4
 
 
-def apply_step(before: Expected, step: Step, operands: Sequence[Array]) -> Expected:
+def apply_step(before: Expected, step: Step, operands: Sequence[Array], roundoff: float = _F32) -> Expected:
     """`operands` broadcast against the values."""
     if before.values.dtype.kind == "i":
         exact = _integer_step(before.values, step, [operand.astype(np.int64) for operand in operands])
@@ -48,19 +48,21 @@ def apply_step(before: Expected, step: Step, operands: Sequence[Array]) -> Expec
         error = error * np.abs(given[0]) if step.operation == "mul" else error
     elif step.operation == "add_row_col_products":
         values = c + given[0] * given[1]
-        error = error + _F32 * np.abs(given[0] * given[1])
+        error = error + roundoff * np.abs(given[0] * given[1])
     elif step.operation == "leaky_relu":
         values = np.where(c > 0, c, given[0] * c)
         error = error * max(1.0, abs(float(given[0])))
     elif step.operation == "gelu":  # its slope is at most 1.13; erff is within 2 ulps
         values = 0.5 * c * np.vectorize(math.erfc, otypes=[np.float64])(-c / math.sqrt(2))
-        error = 1.13 * error + 6 * _F32 * np.abs(c)
+        error = 1.13 * error + 6 * roundoff * np.abs(c)
     else:  # silu's slope is at most 1.1; the fast exp is within 2 + 1.2|c| ulps, the fast division within 2
         values = c * np.exp(-np.logaddexp(0, -c))
         error = (
-            1.1 * error + 2 * _F32 * (5 + 1.2 * np.abs(c) * (c < 0)) * np.abs(values) + F32_TINY * np.abs(c)
+            1.1 * error
+            + 2 * roundoff * (5 + 1.2 * np.abs(c) * (c < 0)) * np.abs(values)
+            + F32_TINY * np.abs(c)
         )
-    return Expected(values, error + _F32 * (np.abs(values) + error) + F32_TINY)
+    return Expected(values, error + roundoff * (np.abs(values) + error) + F32_TINY)
 
 
 def stored_as(before: Expected, dtype: DType) -> Expected:

@@ -40,7 +40,8 @@ class Elementwise(RowOp):
         expected, rest = Expected(x, np.zeros_like(x)), iter(operands)
         for number, step in enumerate(self.steps):
             expected = stored_as(expected, working.intermediate) if number else expected
-            expected = apply_step(expected, step, [next(rest) for _ in step.operands])
+            given = [next(rest) for _ in step.operands]
+            expected = apply_step(expected, step, given, working.accumulator.unit_roundoff)
         return expected
 
     def __str__(self) -> str:

@@ -115,7 +115,8 @@ class RowOp(Op[Plan]):
             yield from ((RowShape(rows + 1, edge + side * unit), Fill.NORMAL) for side in (-1, 0, 1))
         yield from ((RowShape(2 * rows + 1, size), Fill.WIDE) for size in (3 * unit, 3 * cols + unit))
         if self.reduces:
-            yield RowShape(SPIKED_ROWS, cols + unit), Fill.WIDE
+            yield RowShape(SPIKED_ROWS, plan.main_launch.threads * unit), Fill.WIDE
+            yield RowShape(SPIKED_ROWS // 2, cols + unit), Fill.WIDE
 
     def fills(self, plan: Plan) -> tuple[Fill, ...]:
         return Fill.NORMAL, Fill.WIDE

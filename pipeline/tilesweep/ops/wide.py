@@ -11,11 +11,11 @@ from tilesweep.ops.arrays import Array
 WIDE_MEAN = 256
 _SCALES, _OFFSETS = np.array([[32, 32, 2**-10], [WIDE_MEAN, -WIDE_MEAN, 0]], np.float32)
 _SPIKE = 8.5  # deviations
-SPIKED_ROWS = 24  # so many have spikes in every part of a row
-_GOLDEN = 0.6180339887  # its multiples spread evenly, however many there are
+SPIKED_ROWS = 50  # so many have a spike in the last column, the first, and each 32nd of a row
+_PARTS, _GOLDEN = 32, 0.6180339887
 
 
-def wide(normal: Array, spans: Sequence[range], cols: int) -> Array:
+def wide(normal: Array, spans: Sequence[range], cols: int, only_tiny: bool = False) -> Array:
     """From standard normal values. `spans` says where they lie in a tensor whose last axis has `cols`.
 
     Any value near a row's maximum serves a softmax as well, so a maximum that skips some elements would pass.
@@ -24,7 +24,12 @@ def wide(normal: Array, spans: Sequence[range], cols: int) -> Array:
     *leading, col = np.ix_(*map(np.array, spans))
     row = np.asarray(sum(leading or [col]))
     kind = row % len(_SCALES)
+    if only_tiny:
+        return np.where(kind == 2, normal * _SCALES[2], normal)
     if leading:
-        is_spike = col == cols - 1 - (row * _GOLDEN % 1 * cols).astype(int)
-        normal = np.where(is_spike & (kind < 2) & (row != 1), _SPIKE, normal)
+        spike = (
+            row - row // 3 - 2
+        )  # counted from row 3. Multiples of 13 and of the golden ratio spread evenly
+        place = np.where(row, (13 * spike % _PARTS + spike * _GOLDEN % 1) * cols // _PARTS, cols - 1)
+        normal = np.where((col == place) & (kind < 2) & (row != 1), _SPIKE, normal)
     return np.asarray(normal * _SCALES[kind] + _OFFSETS[kind])

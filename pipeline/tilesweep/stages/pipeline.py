@@ -1,5 +1,6 @@
 """One request through every stage but the last: plan, build, validate, benchmark, advise."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +22,7 @@ from tilesweep.stages.resume import build_digest, still_holds
 from tilesweep.stages.validate import start_workers, validate
 from tilesweep.tracking.descriptions import LISTING_NAME
 from tilesweep.tracking.result import Result, Status
-from tilesweep.validation.hints import type_hint
+from tilesweep.validation.hints import precision_hint, type_hint
 
 _SOURCE_FILES = {"triton": "kernel.py", "ptx": "kernel.ptx"}
 
@@ -99,7 +100,8 @@ def _kernel_stages(run: Run) -> None:
         validation = validate(request, placement, kernel, plan, binaries)
     except StageFailure as failure:
         may_be_mistyped = failure.status is Status.WRONG or failure.kind in ("out_of_bounds", "misaligned")
-        if may_be_mistyped and (hint := type_hint(plan, binary)):
+        hint = type_hint(plan, binary) if may_be_mistyped else ""
+        if hint := hint or precision_hint(plan, failure.metrics.get("validate.error_ratio", math.inf)):
             failure.args = (f"{failure}. {hint}",)
         raise
     result.coverage, result.warnings = validation.coverage, validation.warnings

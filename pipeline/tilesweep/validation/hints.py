@@ -10,7 +10,17 @@ ZERO_OUTPUT_HINT = (
     "It passes if the output starts as zeros: for a kernel that adds to its output, "
     "or scales it by a beta of 0, set kernel.zero_output=true"
 )
+_NEAR_MISS = 30  # times the bound
 _NARROW = {DType.F16: r"\.f16(x2)?\b", DType.BF16: r"\.bf16(x2)?\b"}
+
+
+def precision_hint(plan: Plan, error_ratio: float) -> str:
+    if plan.op.has_tiled_sums or not plan.precision.rounds_intermediates or error_ratio > _NEAR_MISS:
+        return ""
+    return (
+        f"That is {error_ratio:.2g} times the bound: if the kernel is meant to work less exactly, "
+        "state kernel.precision.accumulator, or a declared op's tolerance"
+    )
 
 
 def type_hint(plan: Plan, binary: Binary) -> str:

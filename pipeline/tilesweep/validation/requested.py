@@ -212,6 +212,8 @@ def _doubt(job: Job, trace: Trace, tiles: int) -> str:
 def _shortfall(job: Job, trace: Trace, written: dict[str, Array]) -> str:
     """Blocks that are right may still be too few for an output. One updated in place may keep any part."""
     plan = job.plan
+    blocks, run = plan.main_launch.blocks, trace.counters[plan.main].blocks
+    tiles = math.prod(sampling.tile_counts(plan))
     for tensor in plan.op.outputs:
         positions, size = written[tensor.name], math.prod(tensor.shape)
         if not len(positions):
@@ -220,10 +222,11 @@ def _shortfall(job: Job, trace: Trace, written: dict[str, Array]) -> str:
         is_uneven = trace.cut_short or len(plan.launches) > 1 or plan.choices.stream_k
         if is_uneven or tensor.in_place or has_ends:
             continue
-        share = len(positions) / size * plan.main_launch.blocks / trace.counters[plan.main].blocks
-        if share <= 0.9:
+        share = len(positions) / size * blocks / run
+        # Blocks that loop may share the tiles unevenly. With one tile each, no tile may be left over.
+        if share <= 0.9 or (blocks < tiles and len(positions) * tiles <= size * run):
             what = tensor.name if len(written) > 1 else "the output"
-            return f"at the rate of the blocks that were run, the grid writes {share:.0%} of {what}"
+            return f"at the rate of the blocks that were run, the grid writes {int(100 * share)}% of {what}"
     return ""
 
 

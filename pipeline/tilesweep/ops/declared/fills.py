@@ -10,8 +10,6 @@ import numpy as np
 from tilesweep.errors import InputError
 from tilesweep.ops import hooks
 from tilesweep.ops.arrays import Array
-from tilesweep.ops.wide import wide
-from tilesweep.spec.case import Fill
 from tilesweep.spec.expressions import Expression
 from tilesweep.spec.names import listed
 from tilesweep.spec.types import DType, RawType
@@ -39,6 +37,10 @@ class InputFill:
     def is_data(self) -> bool:
         """Whether zeros may stand for the parts that no comparison needs."""
         return self.kind in (_AUTO, _WIDE, "normal")
+
+    @property
+    def is_unstated(self) -> bool:
+        return self.kind == _AUTO
 
     @property
     def indexed(self) -> set[str]:
@@ -95,16 +97,14 @@ def read_fill(written: Any, dtype: DType | RawType, key: str) -> InputFill:
 
 def widened(fills: Mapping[str, InputFill], elements: Mapping[str, int]) -> list[str]:
     """Those that ask for it, or else the largest: a product of two wide inputs is ill-conditioned."""
-    unstated = [name for name in elements if fills[name].kind == _AUTO]
+    unstated = [name for name in elements if fills[name].is_unstated]
     asking = [name for name in elements if fills[name].kind == _WIDE]
     return asking or sorted(unstated, key=lambda name: -elements[name])[:1]
 
 
-def varied(values: Array, fill: Fill, spans: Sequence[range], cols: int, is_widened: bool) -> Array:
-    """Standard normal values as the case wants them; the rest is as for `wide`."""
-    if fill is Fill.INTEGERS:  # powers of two, whose products are exact too
-        return np.asarray(np.copysign(2.0 ** np.minimum(np.floor(2 * np.abs(values)), 2), values))
-    return wide(values, spans, cols) if fill is Fill.WIDE and is_widened else values
+def exact(normal: Array) -> Array:
+    """Powers of two, whose products are exact too."""
+    return np.asarray(np.copysign(2.0 ** np.minimum(np.floor(2 * np.abs(normal)), 2), normal))
 
 
 def _drawn(kind: str, rng: Any, shape: tuple[int, ...], dtype: DType | RawType, *given: Any) -> Any:

@@ -55,7 +55,10 @@ class Evaluation:
 
         def bounded(tensor: DeclaredTensor, values: Array, moved: Array | float) -> Expected:
             sizes = np.where(np.isfinite(values), np.abs(values), 0)
-            stated = tensor.tolerance.atol + tensor.tolerance.rtol * sizes if tensor.tolerance else 0 * sizes
+            # An absolute tolerance is meant for values near 1, and grows with a row of wide-range ones.
+            scale = np.maximum(sizes.mean(-1, keepdims=True), 1) if fill is Fill.WIDE and sizes.ndim else 1
+            given = tensor.tolerance
+            stated = given.atol * scale + given.rtol * sizes if given else 0 * sizes
             if not _is_derived(tensor, fill):
                 return Expected(values, stated)
             if tensor.dtype.is_integer:

@@ -32,10 +32,10 @@ def edges(plan: Plan, requires: Sequence[Expression]) -> Iterator[tuple[NamedSiz
         sizes = {step + side * unit[name] for step in steps - {1} for side in (-1, 0, 1)}
         sizes |= {7, 3 * max(steps) + unit[name], 4 * max(steps) * unit[name]} if max(steps) > 1 else {1}
         wanted += [(small | {name: size}, name, Fill.NORMAL) for size in sorted(sizes)]
-        rows = (
-            {free[0]: max(small[free[0]], SPIKED_ROWS)} if len(free) == 2 else {}
-        )  # more sizes cost too much
-        wanted.append((small | rows | {name: 3 * max(steps) + unit[name]}, name, Fill.WIDE))
+        wanted.append((small | {name: 3 * max(steps) + unit[name]}, name, Fill.WIDE))
+        if [name] == free[1:]:  # with more sizes than rows and columns, so many rows would cost too much
+            rows = {free[0]: max(small[free[0]], SPIKED_ROWS)}
+            wanted.append((small | rows | {name: max(steps) * unit[name]}, name, Fill.WIDE))
     for sizes_wanted, varied, fill in wanted:
         fitted = own | {name: round_up(max(size, 1), unit[name]) for name, size in sizes_wanted.items()}
         if found := mended(fitted, requires, own, {name: unit[name] for name in free}, [varied]):

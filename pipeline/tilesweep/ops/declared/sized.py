@@ -9,13 +9,14 @@ from typing import Any, Self
 import numpy as np
 
 from tilesweep.errors import InputError, Rejected
-from tilesweep.ops.arrays import lazy_zeros, rounded
+from tilesweep.ops.arrays import Array, lazy_zeros, rounded
 from tilesweep.ops.declared import shapes
 from tilesweep.ops.declared.declaration import DeclaredTensor, OpDeclaration
-from tilesweep.ops.declared.fills import varied, widened
+from tilesweep.ops.declared.fills import exact, widened
 from tilesweep.ops.declared.pieces import Piece, covering, index_of, region_of
 from tilesweep.ops.declared.reference import Evaluation
 from tilesweep.ops.declared.sizes import sizes_of
+from tilesweep.ops.wide import wide
 from tilesweep.spec.arithmetic import Symbolic
 from tilesweep.spec.case import Fill, Inputs
 from tilesweep.spec.op import MAX_TENSOR_ELEMENTS, require_sizes
@@ -143,11 +144,22 @@ class SizedDeclaration:
                 values = each.fill.drawn(rng, tuple(map(len, spans)), each.dtype, self._named)
                 if isinstance(each.dtype, DType) and not each.dtype.is_integer:
                     if each.fill.is_data and not each.fill.values:
-                        is_widened = each.name in self._widened and array.itemsize > 1  # FP8 cannot hold them
-                        values = varied(values, fill, spans, (1, *array.shape)[-1], is_widened)
+                        values = self._varied(each, values, fill, spans)
                     values = rounded(values, each.dtype)
                 array[index_of(spans)] = values
         return inputs
+
+    def _varied(self, tensor: DeclaredTensor, normal: Array, fill: Fill, spans: Sequence[range]) -> Array:
+        """What may be added to a wide input shares its tiny rows, or it would hide them."""
+        if fill is Fill.INTEGERS:
+            return exact(normal)
+        shape, is_widened = self._shapes[tensor.name], tensor.name in self._widened
+        is_alike = tensor.fill and tensor.fill.is_unstated and shape in map(self._shapes.get, self._widened)
+        if (
+            fill is Fill.WIDE and (is_widened or is_alike) and tensor.dtype.itemsize > 1
+        ):  # FP8 cannot hold them
+            return wide(normal, spans, (1, *shape)[-1], only_tiny=not is_widened)
+        return normal
 
     def _evaluation(self, inputs: Inputs, piece: Piece) -> Evaluation:
         spans = {each.name: self._spans(each, piece) for each in self.declared.tensors}

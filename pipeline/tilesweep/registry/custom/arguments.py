@@ -8,6 +8,7 @@ import numpy as np
 
 from tilesweep.errors import InputError, Rejected
 from tilesweep.numpy_types import numpy_dtype
+from tilesweep.ops.elementwise import Elementwise
 from tilesweep.ops.matmul import Problem
 from tilesweep.spec.arithmetic import ceil_div
 from tilesweep.spec.buffers import Argument, BufferSpec, Pointer, Role, Scalar, StructOf, TensorMapOf
@@ -51,7 +52,8 @@ class Binder:
         self._prepared = prepared
         # An operand also answers to its step's name, such as `bias`, if no earlier step has taken that.
         self._aliases = {"c": "out"} if isinstance(op, Problem) else {}
-        for index, step in enumerate(op.epilogue if isinstance(op, Problem) else ()):
+        steps = op.epilogue if isinstance(op, Problem) else op.steps if isinstance(op, Elementwise) else ()
+        for index, step in enumerate(steps):
             if len(step.operands) == 1:
                 self._aliases.setdefault(
                     str(step) if str(step).isidentifier() else step.operation, *operand_names(index, step)
@@ -100,7 +102,7 @@ class Binder:
     def _buffer(self, written: Any) -> str:
         name = str(written) if written in self.buffers else self._aliases.get(str(written), str(written))
         if name not in self.buffers and not self._prepared:
-            known = ", ".join([*self.buffers, *list(self._aliases)[1:]])
+            known = ", ".join([*self.buffers, *(name for name in self._aliases if name != "c")])
             raise InputError(f"kernel.args names {name}, which is not a size, a define or one of {known}")
         return name
 
