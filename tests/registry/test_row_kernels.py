@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tilesweep
+from support.host import built_for
 from tilesweep.cli.main import main
 from tilesweep.compiler.sass import disassemble
 from tilesweep.errors import InputError, Rejected
@@ -38,9 +39,10 @@ def planned(kernel, settings=(), rows=70, cols=520, dtype=DType.F32, **more):
     return kernel.plan(op, target, Settings(dict(settings)))
 
 
-def failure_of(kernel, plan, binaries=None):
+def failure_of(kernel, plan):
     executor = "emulator" if plan.target is H100 else "host"
-    return check_cases(executor, [Case(plan), *derived_cases(kernel, plan)], binaries or build(plan)).failure
+    cases = [Case(plan), *derived_cases(kernel, plan)]
+    return check_cases(executor, cases, built_for(cases, plan)).failure
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=str)
@@ -129,9 +131,9 @@ def test_a_planted_fault_is_caught(name, old, new):
     kernel = kernel_named(name)
     plan = planned(kernel)
     assert plan.program.source.count(old) == 1
-    binary = build_cuda(plan.rescheduled(replace(plan.program, source=plan.program.source.replace(old, new))))
+    plan = plan.rescheduled(replace(plan.program, source=plan.program.source.replace(old, new)))
     try:
-        assert failure_of(kernel, plan, {plan.program: binary})
+        assert failure_of(kernel, plan)
     except ExecutionFault as fault:
         assert fault.kind in ("race", "uninitialized")
 

@@ -29,9 +29,15 @@ def host_plan(kernel, problem, settings=None):
     return kernel.plan(problem, CPU, Settings(settings))
 
 
+def built_for(cases, plan):
+    """A test may have edited the plan's source, which its derived cases still have as it was."""
+    binaries = build(plan)
+    return binaries | {case.plan.program: binaries[plan.program] for case in cases}
+
+
 def check_derived_shapes(kernel, plan):
     """Between guard pages, in this process."""
     cases = derived_cases(kernel, plan)
-    findings = check_cases("host", cases, build(plan))
+    findings = check_cases("host", cases, built_for(cases, plan))
     assert len(cases) >= 10
     assert not findings.failure, f"{findings.failure} with {plan.choices}"
