@@ -36,7 +36,7 @@ def run_all(overrides: Sequence[str] = ()) -> list[Result]:
         warnings.warn("run_all() runs in this process; only the command line takes a launcher", stacklevel=2)
     configs = [composer.compose(each) for each in composer.expand(master)]
     jobs = [read_job(config) for config in configs]
-    sweep = Path(master.hydra.sweep.dir).expanduser().resolve()
+    sweep = Path(configs[0].hydra.sweep.dir).expanduser().resolve()
     results: list[Result] = []
     with jobs[0].archive.sweep(sweep, composer.overrides, results):
         for number, (config, job) in enumerate(zip(configs, jobs, strict=True)):
